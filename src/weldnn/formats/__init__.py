@@ -1,0 +1,1 @@
+"""Readers: a model file to a free graph. Every quirk of a format ends here."""

@@ -1,0 +1,68 @@
+"""Constants, folded lazily.
+
+A constant's key says how it was made. Planning a new input shape repeats the folding of batch norms and the like, but
+arrives at the same keys, so weights that are on the device already are neither computed nor uploaded again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from collections.abc import Sequence
+
+import numpy as np
+
+from weldnn.graph.op import Primitive, as_tuple
+from weldnn.graph.types import FLOAT16, FLOAT32, Array, TensorType
+
+SMALL = 4096
+"""Constants of at most this many elements are folded at once and keyed by content."""
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.blake2b(b"|".join(parts), digest_size=16).hexdigest()
+
+
+class Constant:
+    def __init__(self, type: TensorType, key: str, array: Array | None = None) -> None:
+        self.type, self.key, self._array = type, key, array
+        self._recipe: tuple[Primitive, Sequence[Constant], int] | None = None
+
+    @classmethod
+    def of(cls, array: Array, *, by_content: bool = True) -> Constant:
+        """Wraps an array. A model's weights are made once, so they need not be hashed to be recognised."""
+        type = TensorType(array.dtype, array.shape)
+        if by_content or array.size <= SMALL:
+            return cls(type, _digest(array.dtype.str.encode(), str(array.shape).encode(), array.tobytes()), array)
+        return cls(type, uuid.uuid4().hex, array)
+
+    @classmethod
+    def fold(cls, op: Primitive, inputs: Sequence[Constant], types: Sequence[TensorType]) -> list[Constant]:
+        results = []
+        for index, type in enumerate(types):
+            result = cls(type, _digest(f"{op!r} {index}".encode(), *(c.key.encode() for c in inputs)))
+            result._recipe = op, inputs, index
+            if type.size <= SMALL and all(c.type.size <= SMALL and c._array is not None for c in inputs):
+                result._compute()
+            results.append(result)
+        return results
+
+    @property
+    def array(self) -> Array:
+        pending = [self]
+        while self._array is None:
+            recipe = pending[-1]._recipe
+            missing = [c for c in recipe[1] if c._array is None] if recipe else []
+            if missing:
+                pending += missing
+            else:
+                pending.pop()._compute()
+        return self._array
+
+    def _compute(self) -> None:
+        if recipe := self._recipe:
+            op, inputs, index = recipe
+            arrays = [c.array.astype(FLOAT32) if c.type.dtype == FLOAT16 else c.array for c in inputs]
+            with np.errstate(all="ignore"):
+                self._array = np.asarray(as_tuple(op.reference(*arrays))[index], self.type.dtype)
+            self._recipe = None

@@ -1,0 +1,182 @@
+"""Values, nodes and graphs.
+
+A graph is *free* as a reader or a user builds it: its values have no types and its nodes may be composites.
+`trace.specialize` makes it *concrete* for given input shapes: typed, with primitives only and constants folded.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from weldnn.errors import ModelError
+from weldnn.graph.constant import Constant
+from weldnn.graph.op import Op
+from weldnn.graph.types import DType, Shape, TensorSpec, TensorType
+
+if TYPE_CHECKING:
+    from weldnn.graph.builder import Builder, Operand
+
+
+class Value:
+    """A tensor in a graph. Arithmetic and comparisons on it add pointwise nodes."""
+
+    __slots__ = ("_type", "builder", "constant", "name", "node")
+    __array_ufunc__ = None  # Makes `array * value` come here.
+
+    def __init__(
+        self, builder: Builder, name: str = "", type: TensorType | None = None, constant: Constant | None = None
+    ) -> None:
+        self.builder, self.name, self._type, self.constant = builder, name, type, constant
+        self.node: Node | None = None
+
+    @property
+    def type(self) -> TensorType:
+        if self._type is None:
+            raise TypeError(f"{self.name or 'this value'} has no shape yet: shapes are free until the graph is loaded")
+        return self._type
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'value'}: {self._type or 'free'}>"
+
+    def __add__(self, other: Operand) -> Value:
+        return self.builder.map("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return self.builder.map("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.builder.map("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.builder.map("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.builder.map("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return self.builder.map("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.builder.map("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.builder.map("div", other, self)
+
+    def __neg__(self) -> Value:
+        return self.builder.map("neg", self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.builder.map("less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.builder.map("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.builder.map("less", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.builder.map("less_equal", other, self)
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    """In a free graph, an absent optional input of a composite is None."""
+    outputs: tuple[Value, ...]
+    names: tuple[str, ...]
+    """The model's layers that this node does the work of."""
+    origin: str = ""
+    """Where the layer was defined, as `file` or `file:line`."""
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            value.node = self
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.names)
+
+    def describe(self) -> str:
+        return f"{self.origin + ': ' if self.origin else ''}node '{self.name}' ({self.op})"
+
+
+@dataclass(eq=False)
+class Graph:
+    specs: dict[str, TensorSpec]
+    """The inputs as the model states them."""
+    inputs: dict[str, Value]
+    nodes: list[Node]
+    """In an order that they can run in."""
+    outputs: dict[str, Value]
+    tensors: dict[str, Value] = field(default_factory=dict)
+    """Every named tensor, inner ones too."""
+    output_specs: dict[str, TensorSpec] = field(default_factory=dict)
+    """What the model states about its outputs, if it does."""
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    def select(self, names: Iterable[str]) -> Graph:
+        """The graph whose outputs are these named tensors."""
+        known = self.tensors | self.outputs
+        outputs = {}
+        for name in names:
+            if name not in known:
+                raise ModelError(f"the model has no tensor named {name!r}{suggestion(name, known)}")
+            outputs[name] = known[name]
+        return replace(self, outputs=outputs).pruned()
+
+    def pruned(self) -> Graph:
+        """The graph without the nodes that no output depends on."""
+        needed = set(self.outputs.values())
+        nodes = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return replace(self, nodes=nodes[::-1])
+
+    def users(self) -> dict[Value, list[Node | None]]:
+        """Each value's readers, once for every time they read it. None stands for being an output."""
+        users: dict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+        for value in self.outputs.values():
+            users[value].append(None)
+        return users
+
+    def __str__(self) -> str:
+        labels = {value: name for name, value in self.inputs.items()}
+        lines = [f"input {spec}" for spec in self.specs.values()]
+
+        def label(value: Value | None) -> str:
+            if value is None:
+                return "-"
+            return str(value.type) if value.constant else labels.setdefault(value, f"%{len(labels)}")
+
+        for node in self.nodes:
+            results = ", ".join(label(v) + (f": {v.type}" if v._type else "") for v in node.outputs)
+            lines.append(f"{results} = {node.op} {', '.join(map(label, node.inputs))}  # {node.name}")
+        return "\n".join([*lines, *(f"output {name} = {label(value)}" for name, value in self.outputs.items())])
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message that offers the nearest choices, if any is near."""
+    near: Sequence[str] = difflib.get_close_matches(str(word), list(choices), n=3)
+    return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""

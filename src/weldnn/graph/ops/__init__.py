@@ -1,0 +1,1 @@
+"""Operators, each declared once: attributes, shape rule and NumPy meaning."""

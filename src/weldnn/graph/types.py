@@ -1,0 +1,86 @@
+"""Tensor types: concrete ones, and the partly free ones that a model declares."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+FreeShape = tuple[int | str | None, ...]
+
+BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+
+
+class Unsupported(ValueError):
+    """A plain reason why an operator cannot be applied. Whoever catches it adds the node's identity."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+def normalize_axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
+    """Sorted, non-negative axes. None means all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    found = sorted(normalize_axis(axis, rank) for axis in axes)
+    require(len(set(found)) == len(found), f"axes {found} name one axis twice")
+    return tuple(found)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise Unsupported(f"shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_shape(self, shape: Iterable[int]) -> "TensorType":
+        return TensorType(self.dtype, tuple(map(int, shape)))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output as the model states it. A free size is its name or None; an unknown rank is shape None."""
+
+    name: str
+    dtype: DType
+    shape: FreeShape | None
+    declared: Shape | None = None
+    """The concrete shape that the model's file suggests, where it has one."""
+
+    def __post_init__(self) -> None:
+        if self.declared is None and self.shape is not None and all(isinstance(n, int) for n in self.shape):
+            object.__setattr__(self, "declared", self.shape)
+
+    def __str__(self) -> str:
+        sizes = "..." if self.shape is None else ",".join("?" if n is None else str(n) for n in self.shape)
+        return f"{self.name}: {self.dtype}[{sizes}]"

@@ -1,0 +1,52 @@
+"""Fixtures that the whole suite shares."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of third-party models and photos."""
+    folder = Path(os.environ.get("WELDNN_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("no folder of third-party models: set WELDNN_TEST_DATA")
+    return folder
+
+
+def _present(name):
+    if name == "cuda":
+        import weldnn
+        from weldnn.runtime.gpu import Gpu
+
+        try:
+            Gpu.get(0)
+        except weldnn.DeviceError as error:
+            pytest.skip(f"no usable GPU: {error}")
+    return name
+
+
+@pytest.fixture(params=["cpu", "interpret", "cuda"])
+def device(request):
+    """Every device present. For small tensors: the interpreter is slow."""
+    return _present(request.param)
+
+
+@pytest.fixture(params=["interpret", "cuda"])
+def kernel_device(request):
+    """Every device present that runs the kernels."""
+    return _present(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def fast_device(request):
+    """Every device present that can run a whole network in a test's time."""
+    return _present(request.param)
+
+
+@pytest.fixture
+def cuda():
+    return _present("cuda")
