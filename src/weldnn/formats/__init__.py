@@ -1,1 +1,95 @@
 """Readers: a model file to a free graph. Every quirk of a format ends here."""
+
+import importlib
+import re
+import struct
+import sys
+from types import ModuleType
+from typing import Any
+
+from weldnn.errors import ModelError
+from weldnn.formats.source import Location, Source
+from weldnn.graph.core import Graph
+
+WEIGHTS_OF = {"darknet": ".weights", "caffe": ".caffemodel"}
+"""The formats that keep their weights in a second file, and its extension."""
+
+_EXTENSIONS = {".onnx": "onnx", ".cfg": "darknet", ".prototxt": "caffe"} | {kind: kind for kind in WEIGHTS_OF.values()}
+_DEFINITIONS = {".weights": "Darknet's .cfg", ".caffemodel": "Caffe's .prototxt"}
+_FOREIGN = {
+    "TensorFlow": (".pb", ".pbtxt", ".h5", ".keras"),
+    "TensorFlow Lite": (".tflite",),
+    "PyTorch": (".pt", ".pth", ".safetensors"),
+    "Torch7": (".t7", ".net"),
+    "OpenVINO": (".xml",),
+    "TensorRT": (".trt",),
+}
+
+
+def read(model: Any, weights: Location | None = None) -> Graph:
+    """The free graph of a path, bytes, an `onnx.ModelProto` or a graph. `weights` is a path, bytes or "random"."""
+    if isinstance(model, Graph):
+        _refuse_weights("a built graph", weights)
+        return model
+    if (onnx := sys.modules.get("onnx")) and isinstance(model, onnx.ModelProto):
+        _refuse_weights("an ONNX model", weights)
+        return reader("onnx").read(model)
+    definition = Source.open(model)
+    format, opened = pair(definition, weights)
+    return reader(format).read(definition, opened) if format in WEIGHTS_OF else reader(format).read(definition)
+
+
+def reader(format: str) -> ModuleType:
+    """Imported late, because `onnx` alone takes a second to import."""
+    return importlib.import_module(f"{__name__}.{format}")
+
+
+def pair(definition: Source, weights: Location | Source | None) -> tuple[str, Source | str | None]:
+    """A model's format and its opened weights, checked to belong together."""
+    format = kind_of(definition)
+    if format in _DEFINITIONS:
+        raise ModelError(
+            f"{definition.name}: this file holds only weights; give {_DEFINITIONS[format]} as the model, "
+            "and this file as `weights`"
+        )
+    if format is None:
+        for framework, extensions in _FOREIGN.items():
+            if definition.extension in extensions:
+                raise ModelError(f"{definition.name}: {framework} models are not supported; export it to ONNX")
+        raise ModelError(f"{definition.name}: this is not an ONNX model, a Darknet .cfg or a Caffe .prototxt")
+    if format not in WEIGHTS_OF:
+        _refuse_weights(f"{definition.name}: an ONNX model", weights)
+    if weights is None or (isinstance(weights, str) and weights == "random"):
+        return format, weights
+    opened = weights if isinstance(weights, Source) else Source.open(weights, "weights")
+    if _EXTENSIONS.get(opened.extension, WEIGHTS_OF[format]) != WEIGHTS_OF[format]:
+        raise ModelError(
+            f"{opened.name}: the weights of {definition.name} are a {WEIGHTS_OF[format]} file, not {opened.extension}"
+        )
+    return format, opened
+
+
+def kind_of(source: Source) -> str | None:
+    """A format's name for a model, or the usual extension for a weights file: by its name, or else by its content."""
+    if source.extension in _EXTENSIONS:
+        return _EXTENSIONS[source.extension]
+    if any(source.extension in extensions for extensions in _FOREIGN.values()):
+        return None
+    data = source.data
+    if data[:1] == b"\x08":  # Protobuf writes fields in order, and ONNX's first is a number.
+        return "onnx"
+    if len(data) >= 16 and all(0 <= n < 10 for n in struct.unpack_from("<3i", data)):
+        return ".weights"
+    text = data[: 1 << 16].decode("utf-8-sig", "replace")
+    if re.search(r"^\s*\[\s*net(work)?\s*\]", text, re.MULTILINE | re.IGNORECASE):
+        return "darknet"
+    if re.search(r"^\s*(layers?\s*:?\s*\{|input\s*:)", text, re.MULTILINE):
+        return "caffe"
+    if data[:1] in (b"\x0a", b"\x12", b"\x1a", b"\xa2") and b"\x00" in data[: 1 << 16]:
+        return ".caffemodel"
+    return None
+
+
+def _refuse_weights(what: str, weights: object) -> None:
+    if weights is not None:
+        raise ModelError(f"{what} holds its own weights, so `weights` must be left out")

@@ -15,6 +15,10 @@ class Source:
     data: bytes
     path: Path | None = None
 
+    @property
+    def extension(self) -> str:
+        return self.path.suffix.lower() if self.path else ""
+
     @classmethod
     def open(cls, location: Location, role: str = "model") -> "Source":
         """Reads a path or takes a buffer, and refuses what is commonly downloaded in a model's place."""
