@@ -1,0 +1,1 @@
+"""Graph to program: lowering, compiling or interpreting, tuning and caching."""

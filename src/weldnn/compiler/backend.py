@@ -1,0 +1,111 @@
+"""What a device offers to `Net`, and the choice of one."""
+
+import re
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from weldnn.errors import DeviceError, InputError
+from weldnn.graph.core import Graph, Value
+from weldnn.graph.evaluate import evaluate
+from weldnn.graph.types import Array
+from weldnn.passes import simplify
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+
+Timings = list[tuple[tuple[str, ...], float]]
+"""For each step of a program, the layers that it computes and its seconds."""
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "fp32"
+    keep_fp32: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision {self.precision!r} is none of {', '.join(PRECISIONS)}")
+
+
+class Program(Protocol):
+    """A concrete graph made ready to run. One thread uses it at a time."""
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it holds, apart from weights."""
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]: ...
+
+    def profile(self, feeds: Mapping[str, Array]) -> Timings: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    name: str
+
+    def prepare(self, graph: Graph, tune: bool) -> Program: ...
+
+
+class CpuProgram:
+    nbytes = 0
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def run(
+        self, feeds: Mapping[str, Array], observe: Callable[[Value, Array], Array] | None = None
+    ) -> dict[str, Array]:
+        results = evaluate(self.graph, feeds, observe=observe)
+        return {name: array.astype(self.graph.outputs[name].dtype, order="C") for name, array in results.items()}
+
+    def profile(self, feeds: Mapping[str, Array]) -> Timings:
+        timings: Timings = []
+        last = time.perf_counter()
+
+        def observe(value: Value, array: Array) -> Array:
+            nonlocal last
+            if value.node and value is value.node.outputs[0]:
+                start, last = last, time.perf_counter()
+                timings.append((value.node.names, last - start))
+            return array
+
+        self.run(feeds, observe)
+        return timings
+
+    def close(self) -> None:
+        pass
+
+
+class CpuBackend:
+    """Computes in float32 whatever the precision: a CPU gains nothing from less."""
+
+    name = "cpu"
+
+    def prepare(self, graph: Graph, tune: bool) -> Program:
+        return CpuProgram(simplify(graph))
+
+
+def open_backend(device: str, options: Options) -> Backend:
+    if device == "cpu":
+        return CpuBackend()
+    if device == "interpret":
+        from weldnn.compiler.interpret import InterpretBackend
+
+        return InterpretBackend(options)
+    if not (isinstance(device, str) and re.fullmatch(r"auto|cuda(:\d+)?", device)):
+        raise InputError(f"device {device!r} is none of auto, cuda, cuda:N, cpu, interpret")
+    from weldnn.runtime.gpu import Gpu
+
+    try:
+        gpu = Gpu.get(int(device.partition(":")[2] or 0))
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        warnings.warn(f"weldnn runs on the CPU: {error}", RuntimeWarning, stacklevel=3)
+        return CpuBackend()
+    from weldnn.compiler.cuda import CudaBackend
+
+    return CudaBackend(gpu, options)

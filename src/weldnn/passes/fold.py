@@ -1,0 +1,100 @@
+"""Rewrites that suit every device: they only take work away."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from weldnn.graph.core import Value
+from weldnn.graph.op import Op
+from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
+from weldnn.graph.ops.pointwise import Map
+from weldnn.graph.ops.shape import Pad
+from weldnn.passes.rewrite import Rewriter, operands, producer
+
+
+def _both_ways(inputs: tuple[Value, ...]) -> Iterator[tuple[Value, Value]]:
+    yield inputs[0], inputs[1]
+    yield inputs[1], inputs[0]
+
+
+def _with_constant(inputs: tuple[Value, ...]) -> tuple[Value, Value] | None:
+    """A float tensor and a constant that broadcasts to it, whichever comes first."""
+    for x, constant in _both_ways(inputs):
+        fits = constant.constant and np.broadcast_shapes(x.shape, constant.shape) == x.shape
+        if fits and x.dtype.kind == "f":
+            return x, constant
+    return None
+
+
+def _per_channel(constant: Value, x: Value, axis: int) -> bool:
+    shape = (1,) * (x.rank - constant.rank) + constant.shape
+    return all(n == 1 for i, n in enumerate(shape) if i != axis % x.rank)
+
+
+def _scaled(b: Rewriter, x: Value, scale: Value) -> Value | None:
+    """`x * scale` with the scale moved into the weights, if x is a product with constant weights plus any bias."""
+    if b.readers[x] > 1 or x.node is None:
+        return None
+    op, inputs = x.node.op, x.node.inputs
+    if op == Map("add") and (found := _with_constant(inputs)):
+        product = _scaled(b, found[0], scale)
+        return product and product + found[1] * scale
+    if not isinstance(op, Conv | ConvTranspose | MatMul) or not inputs[1].constant:
+        return None
+    source, w = inputs
+    if not _per_channel(scale, x, -1 if isinstance(op, MatMul) else 1) or (isinstance(op, Conv) and op.phases):
+        return None
+    b.absorb(x)
+    if isinstance(op, MatMul):
+        return b.apply(op, source, w * b.reshape(scale, [-1]))
+    if isinstance(op, Conv):
+        return b.apply(op, source, w * b.reshape(scale, [-1] + [1] * (w.rank - 1)))
+    groups = op.groups if scale.type.size > 1 else 1
+    grouped = b.reshape(w, (groups, -1, *w.shape[1:])) * b.reshape(scale, [groups, 1, -1] + [1] * (w.rank - 2))
+    return b.apply(op, source, b.reshape(grouped, w.shape))
+
+
+def fold_scale(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """The multiplication of a batch norm goes into the weights before it."""
+    if op == Map("mul") and (found := _with_constant(inputs)) and found[1].type.size <= max(found[0].shape, default=1):
+        return _scaled(b, *found)
+    return None
+
+
+def merge_shifts(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """A batch norm's shift joins the bias before it."""
+    if op != Map("add") or not (outer := _with_constant(inputs)) or b.readers[outer[0]] > 1:
+        return None
+    inner = _with_constant(terms) if (terms := operands(outer[0], "add")) else None
+    if inner and inner[0].node and isinstance(inner[0].node.op, Conv | ConvTranspose | MatMul):
+        b.absorb(outer[0])
+        return inner[0] + (inner[1] + outer[1])
+    return None
+
+
+def fold_padding(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """Zeros round a convolution's input become its own padding."""
+    if not isinstance(op, Conv) or not (found := producer(inputs[0], Pad)):
+        return None
+    pad, (x,) = found
+    if pad.mode != "constant" or pad.value != 0 or any(map(any, pad.pads[:2])) or x.type.size == 0:
+        return None
+    pads = tuple((own[0] + more[0], own[1] + more[1]) for own, more in zip(op.window.pads, pad.pads[2:], strict=True))
+    return b.apply(replace(op, window=replace(op.window, pads=pads)), x, inputs[1])
+
+
+def recognise_activation(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """Swish and mish, spelled out, become the functions that compute them with one exponential."""
+    if op == Map("mul"):
+        for x, gate in _both_ways(inputs):
+            if operands(gate, "sigmoid") == (x,):
+                b.absorb(gate)
+                return b.map("swish", x)
+            if (inner := operands(gate, "tanh")) and operands(inner[0], "softplus") == (x,):
+                b.absorb(gate)
+                return b.map("mish", x)
+    return None
+
+
+RULES = (fold_scale, merge_shifts, fold_padding, recognise_activation)

@@ -1,0 +1,1 @@
+"""The CUDA driver, and the execution of a plan with its cubins. Nothing here imports Triton."""

@@ -1,0 +1,163 @@
+"""A network's inputs and outputs: what they are, and whether a caller's arrays and shapes suit them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from weldnn.errors import InputError, ModelError
+from weldnn.graph.core import Graph, suggestion
+from weldnn.graph.trace import Question, specialize
+from weldnn.graph.types import FLOAT32, Array, Shape, TensorSpec, TensorType
+
+Shapes = dict[str, Shape]
+ShapesArgument = Sequence[int] | Mapping[str, Sequence[int]] | Sequence[Sequence[int] | Mapping[str, Sequence[int]]]
+
+
+def _by_name(specs: Mapping[str, TensorSpec], given: Any, what: str) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        if len(specs) != 1:
+            raise InputError(f"the model has inputs {list(specs)}: give a dict with {what} for each")
+        return dict.fromkeys(specs, given)
+    for name in given:
+        if name not in specs:
+            raise InputError(f"the model has no input {name!r}, only {list(specs)}{suggestion(name, specs)}")
+    return given
+
+
+def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any) -> dict[str, Array]:
+    """The caller's inputs as arrays of the declared types, in the model's order."""
+    given, feeds = _by_name(specs, inputs, "an array"), {}
+    for name, spec in specs.items():
+        if name not in given:
+            raise InputError(f"input {spec} is missing")
+        try:
+            array = np.asarray(given[name])
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"input {name!r} is not an array: {error}") from None
+        feeds[name] = array if array.dtype == spec.dtype else _convert(array, spec)
+    return feeds
+
+
+def _convert(array: Array, spec: TensorSpec) -> Array:
+    if array.dtype.kind in ("fiub" if spec.dtype.kind == "f" else "iub"):
+        with np.errstate(over="ignore"):
+            converted = array.astype(spec.dtype)
+        if spec.dtype.kind == "f" or np.array_equal(converted, array):
+            return converted
+    raise InputError(f"input {spec.name!r} holds {array.dtype} values, which are not {spec.dtype}")
+
+
+def _fits(spec: TensorSpec, shape: Shape) -> bool:
+    if spec.shape is None:
+        return True
+    sizes = zip(spec.shape, shape, strict=False)
+    return len(spec.shape) == len(shape) and all(want == got for want, got in sizes if isinstance(want, int))
+
+
+def pictures_apart(specs: Mapping[str, TensorSpec], shapes: Shapes) -> tuple[int, list[str]] | None:
+    """Checks the shapes. If they hold a batch for a model fixed at one picture: its size, and the inputs with it."""
+    batched = []
+    for name, shape in shapes.items():
+        spec = specs[name]
+        if _fits(spec, shape):
+            continue
+        if not (len(shape) > 1 and spec.shape and spec.shape[0] == 1 and _fits(spec, (1, *shape[1:]))):
+            raise InputError(f"input {spec} cannot take shape {shape}{_advice(spec, shape)}")
+        batched.append(name)
+    counts = {shapes[name][0] for name in batched}
+    if len(counts) > 1:
+        raise InputError(f"inputs {batched} hold different numbers of pictures")
+    return (counts.pop(), batched) if batched else None
+
+
+def _advice(spec: TensorSpec, shape: Shape) -> str:
+    if _fits(spec, (1, *shape)):
+        return "; add a batch axis, as in x[None]"
+    if len(shape) >= 3 and _fits(spec, (1, shape[-1], *shape[-3:-1])):
+        return "; it takes a batch with channels before height and width"
+    if len(shape) == len(spec.shape or ()) and shape[1:2] == (spec.shape or ())[1:2]:
+        return "; `shapes=` can override the declared size when loading"
+    return ""
+
+
+def declared_shapes(specs: Mapping[str, TensorSpec]) -> Shapes | None:
+    shapes = {name: spec.declared for name, spec in specs.items() if spec.declared is not None}
+    return shapes if len(shapes) == len(specs) else None
+
+
+def as_shapes(specs: Mapping[str, TensorSpec], argument: Any) -> list[Shapes]:
+    """The `shapes` argument as full sets of input shapes. One shape or one dict may stand alone."""
+    alone = isinstance(argument, Mapping) or not np.iterable(argument) or any(map(np.isscalar, argument))
+    sets = []
+    for entry in [argument] if alone else argument:
+        given, shapes = _by_name(specs, entry, "a shape"), {}
+        for name, spec in specs.items():
+            shape: Any = given.get(name, spec.declared)
+            if not np.iterable(shape) or not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+                raise InputError(f"shapes: input {spec} needs a shape of whole numbers, not {shape!r}")
+            shapes[name] = tuple(map(int, shape))
+            if spec.shape is not None and len(spec.shape) != len(shapes[name]):
+                raise InputError(f"shapes: input {spec} cannot take shape {shapes[name]}, which has another rank")
+        sets.append(shapes)
+    return sets
+
+
+def _output_types(graph: Graph, shapes: Shapes) -> list[TensorType] | None:
+    try:
+        return [value.type for value in specialize(graph, shapes).outputs.values()]
+    except (ModelError, Question):
+        return None
+
+
+def admit_shapes(graph: Graph, shapes: Shapes) -> tuple[Graph, Shapes]:
+    """Frees the declared sizes that these shapes override, and gives the shapes to prepare.
+
+    A batch of 1 stays fixed, and pictures run apart, unless the graph itself keeps them apart.
+    """
+    ones = {
+        name: (1, *shape[1:]) if len(shape) > 1 and (graph.specs[name].shape or ())[:1] == (1,) else shape
+        for name, shape in shapes.items()
+    }
+    if ones != shapes:
+        count = next(shape[0] for name, shape in shapes.items() if shape != ones[name])
+        single = _output_types(graph, ones) or []
+        stacked = [t.with_shape((count, *t.shape[1:])) for t in single if t.shape[:1] == (1,)]
+        shapes = shapes if _output_types(graph, shapes) == stacked else ones
+    specs = dict(graph.specs)
+    for name, spec in graph.specs.items():
+        if spec.shape is not None and not _fits(spec, shapes[name]):
+            sizes = zip(spec.shape, shapes[name], strict=True)
+            specs[name] = replace(spec, shape=tuple(None if isinstance(n, int) and n != m else n for n, m in sizes))
+    return (graph if specs == graph.specs else replace(graph, specs=specs, output_specs={})), shapes
+
+
+def output_specs(graph: Graph) -> list[TensorSpec]:
+    """What the model states, or else what its shapes show: a size that changes with the free ones is free."""
+    stated = [graph.output_specs.get(name) for name in graph.outputs]
+    if all(spec and spec.shape is not None for spec in stated):
+        return list(filter(None, stated))
+    samples = list(filter(None, (_output_types(graph, shapes) for shapes in _sample_shapes(graph.specs))))
+    specs = []
+    for index, (name, spec) in enumerate(zip(graph.outputs, stated, strict=True)):
+        types = [sample[index] for sample in samples]
+        if not types or len({t.rank for t in types}) > 1:
+            specs.append(spec or TensorSpec(name, types[0].dtype if types else FLOAT32, None))
+        else:
+            axes = zip(*(t.shape for t in types), strict=True)
+            specs.append(TensorSpec(name, types[0].dtype, tuple(n[0] if len(set(n)) == 1 else None for n in axes)))
+    return specs
+
+
+def _sample_shapes(specs: Mapping[str, TensorSpec]) -> Iterable[Shapes]:
+    if any(spec.shape is None for spec in specs.values()):
+        return
+    for batch, size in (1, 1), (2, 1), (1, 2):
+        shapes = {}
+        for name, spec in specs.items():
+            free = spec.shape or ()
+            base = spec.declared or tuple(n if isinstance(n, int) else 224 if i else 1 for i, n in enumerate(free))
+            factors = [1 if isinstance(n, int) else size if i else batch for i, n in enumerate(free)]
+            shapes[name] = tuple(n * factor for n, factor in zip(base, factors, strict=True))
+        yield shapes
