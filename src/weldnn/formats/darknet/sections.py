@@ -1,0 +1,286 @@
+"""Each kind of section as graph operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from weldnn.formats.darknet import ops
+from weldnn.formats.darknet.activations import NORMALIZATION_EPS
+from weldnn.formats.darknet.cfg import LARGEST, Section
+from weldnn.formats.darknet.network import Network
+from weldnn.graph.core import Value
+from weldnn.graph.ops.shape import Repeat
+from weldnn.graph.types import FLOAT32, Array, require
+
+Reader = Callable[[Network, Section], Value]
+READERS: dict[str, Reader] = {}
+"""By a section's name. A reader's own name is the usual one."""
+
+
+def _section(*other_names: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys((reader.__name__, *other_names), reader))
+        return reader
+
+    return register
+
+
+def _strides(s: Section) -> tuple[int, int]:
+    stride = s.integer("stride", 1)
+    return s.integer("stride_y", stride), s.integer("stride_x", stride)
+
+
+def _statistics(net: Network, channels: int, x: Value) -> list[Array]:
+    """A batch norm's mean, variance and scale, which the file has in another order."""
+    scale, mean, variance = (net.take(role, (1, channels), x) for role in ("scale", "mean", "variance"))
+    return [mean, variance, scale]
+
+
+def _normalize(net: Network, x: Value, blobs: list[Array]) -> Value:
+    with net.layer(f"bn_{net.index}", "BatchNorm", blobs) as (mean, variance, scale, bias):
+        return net.output(net.b.batch_norm(x, mean[0], variance[0], scale[0], bias[0], eps=1e-5))
+
+
+def _untransposed(kernel: Array) -> Array:
+    return kernel.reshape(-1, len(kernel)).T.reshape(kernel.shape)
+
+
+@_section("conv")
+def convolutional(net: Network, s: Section) -> Value:
+    s.refuse("antialiasing", "bin_output", "binary", "coordconv", "rotate", "stretch", "stretch_sway", "sway", "xnor")
+    if s.text("share_index") is not None:
+        raise s.error("this option is not supported", "share_index")
+    x = net.planes(net.previous())
+    channels, filters = net.shape(x)[1], s.integer("filters", 1)
+    size, groups, dilation = s.integer("size", 1), s.integer("groups", 1), s.integer("dilation", 1)
+    if channels % groups or filters % groups:
+        raise s.error(f"this does not divide both the {channels} input channels and the {filters} filters", "groups")
+    padding = s.integer("padding", 0, least=0)
+    padding, dilation = size // 2 if s.flag("pad") else padding, dilation if size > 1 else 1
+    normalized = s.flag("batch_normalize") | s.flag("cbn")
+
+    bias = net.take("bias", (1, filters), x)
+    statistics = _statistics(net, filters, x) if normalized else []
+    kernel = net.take("kernel", (filters, channels // groups, size, size), x)
+    kernel = _untransposed(kernel) if s.flag("flipped") else kernel
+    with net.layer(f"conv_{net.index}", "Convolution", [kernel] if normalized else [kernel, bias]) as blobs:
+        y = net.b.conv(x, blobs[0], stride=_strides(s), padding=padding * dilation, dilation=dilation, groups=groups)
+        y = net.output(y if normalized else net.b.affine(y, None, blobs[1][0]))
+    return net.activate(_normalize(net, y, [*statistics, bias]) if normalized else y, "logistic")
+
+
+@_section("conn")
+def connected(net: Network, s: Section) -> Value:
+    outputs, normalized = s.integer("output", 1), s.flag("batch_normalize")
+    x = net.b.flatten(net.planes(net.previous()))
+    bias = net.take("bias", (1, outputs), x)
+    kernel = net.take("kernel", (outputs, net.shape(x)[1]), x)
+    kernel = _untransposed(kernel) if net.weights.transposed else kernel
+    statistics = _statistics(net, outputs, x) if normalized else []
+    with net.layer(f"fullyConnected_{net.index}", "InnerProduct", [kernel] if normalized else [kernel, bias]) as blobs:
+        y = net.output(net.b.linear(x, blobs[0], None if normalized else blobs[1][0]))
+    return net.activate(_normalize(net, y, [*statistics, bias]) if normalized else y, "logistic")
+
+
+@_section()
+def batchnorm(net: Network, s: Section) -> Value:
+    x = net.planes(net.previous())
+    channels = net.shape(x)[1]
+    bias = np.zeros((1, channels), FLOAT32) if net.original else net.take("bias", (1, channels), x)
+    return _normalize(net, x, [*_statistics(net, channels, x), bias])
+
+
+@_section()
+def activation(net: Network, s: Section) -> Value:
+    return net.activate(dropout(net, s), "linear")
+
+
+def _pool(net: Network, s: Section, prefix: str, pool: Callable[..., Value]) -> Value:
+    size = s.integer("size", s.integer("stride", 1))
+    padding = s.integer("padding", size - 1, least=0)
+    sides = padding // 2, padding - padding // 2
+    if sides[1] >= size:
+        raise s.error(f"this leaves windows of size {size} that hold only padding", "padding")
+    with net.layer(f"{prefix}_{net.index}", "Pooling"):
+        return net.output(pool(net.planes(net.previous()), size, stride=_strides(s), padding=[sides]))
+
+
+@_section("max")
+def maxpool(net: Network, s: Section) -> Value:
+    s.refuse("antialiasing", "maxpool_depth", "maxpool_zero_nonmax")
+    s.integer("out_channels", 1)  # It has an effect only with maxpool_depth.
+    return _pool(net, s, "pool", net.b.max_pool)
+
+
+@_section("local_avg")
+def local_avgpool(net: Network, s: Section) -> Value:
+    return _pool(net, s, "local_avgpool", net.b.average_pool)
+
+
+@_section("avg")
+def avgpool(net: Network, s: Section) -> Value:
+    with net.layer(f"avgpool_{net.index}", "Pooling"):
+        return net.output(net.b.global_pool(net.planes(net.previous())))
+
+
+@_section()
+def route(net: Network, s: Section) -> Value:
+    parts, groups, group = net.earlier("layers"), s.integer("groups", 1), s.integer("group_id", 0, least=0)
+    if group >= groups:
+        raise s.error(f"there are only groups 0 to {groups - 1}", "group_id")
+    type = "Concat" if len(parts) > 1 else "Slice" if groups > 1 else "Identity"
+    with net.layer(f"{type.lower()}_{net.index}", type):
+        if type == "Identity":
+            return net.output(parts[0])
+        parts = [net.planes(part) for part in parts]
+        shapes = [net.shape(part) for part in parts]
+        if len({shape[2:] for shape in shapes}) > 1:
+            sizes = " and ".join(f"{shape[3]}x{shape[2]}" for shape in shapes)
+            raise s.error(f"cannot join maps of {sizes}; check these layers, and width and height in [net]", "layers")
+        if uneven := [shape[1] for shape in shapes if shape[1] % groups]:
+            raise s.error(f"this does not divide {uneven[0]} channels", "groups")
+        if groups > 1:
+            widths = [shape[1] // groups for shape in shapes]
+            parts = [net.b.slice(x, 1, group * n, (group + 1) * n) for x, n in zip(parts, widths, strict=True)]
+        return net.output(net.b.concat(parts) if len(parts) > 1 else parts[0])
+
+
+def _normalized_mix(mix: Array, normalization: str) -> Array:
+    if normalization == "none":
+        return mix
+    # The relu that Darknet trains these weights with never falls below 0.001.
+    mix = np.exp(mix - mix.max(0)) if normalization == "softmax" else np.maximum(mix, 0.001)
+    return mix / (mix.sum(0) + NORMALIZATION_EPS)
+
+
+@_section()
+def shortcut(net: Network, s: Section) -> Value:
+    x, *others = map(net.planes, [net.previous(), *net.earlier("from")])
+    alpha, beta, channels = s.number("alpha", 1), s.number("beta", 1), net.shape(x)[1]
+    kind = s.choice("weights_type", "none", ("none", "per_feature", "per_layer", "per_channel"))
+    normalization = s.choice("weights_normalization", "none", ("none", "relu", "avg_relu", "softmax"))
+    shape = 1 + len(others), channels if kind == "per_channel" else 1
+    with net.layer(f"shortcut_{net.index}", "Eltwise", [] if kind == "none" else [net.take("mix", shape, x)]) as blobs:
+        if blobs:
+            first, *rest = _normalized_mix(blobs[0], normalization)
+            x = net.b.affine(x, first, None)
+            for i, (other, mix) in enumerate(zip(others, rest, strict=True)):
+                shared = min(channels, net.shape(other)[1])
+                others[i] = net.b.affine(net.b.slice(other, 1, 0, shared), mix[:shared], None)
+        for i, other in enumerate(others):
+            x = net.b.apply(ops.Residual(1.0 if i else alpha, beta), x, other)
+        net.output(x)
+    return net.activate(x, "linear")
+
+
+def _gate(net: Network, s: Section, type: str, shared: tuple[int, ...]) -> Value:
+    x, *more = net.earlier("from")
+    if more:
+        raise s.error("expected one layer", "from")
+    with net.layer(f"{s.kind}_{net.index}", type):
+        y = net.output(net.b.apply(ops.Gate(shared), net.planes(x), net.planes(net.previous())))
+    return net.activate(y, "linear")
+
+
+@_section()
+def scale_channels(net: Network, s: Section) -> Value:
+    return _gate(net, s, "Scale", (1,) if s.flag("scale_wh") else (2, 3))
+
+
+@_section()
+def sam(net: Network, s: Section) -> Value:
+    return _gate(net, s, "Eltwise", ())
+
+
+@_section()
+def upsample(net: Network, s: Section) -> Value:
+    stride, scale = s.integer("stride", 2, least=-LARGEST), s.number("scale", 1)
+    if stride == 0:
+        raise s.error("the stride must not be 0", "stride")
+    with net.layer(f"upsample_{net.index}", "Resize"):
+        x = net.planes(net.previous())
+        if stride > 0:
+            y = net.b.apply(Repeat((1, 1, stride, stride)), x)
+        else:  # A negative stride sums blocks of pixels.
+            y, scale = net.b.average_pool(x, -stride), scale * stride * stride
+        return net.output(y if scale == 1 else y * scale)
+
+
+@_section("reorg3d")
+def reorg(net: Network, s: Section) -> Value:
+    s.refuse("extra", "flatten", *["reverse"] * (s.kind == "reorg3d"))
+    op = ops.Reorg(s.integer("stride", 1), s.flag("reverse"), scrambled=s.kind == "reorg")
+    with net.layer(f"reorg_{net.index}", "Reorg"):
+        return net.output(net.b.apply(op, net.planes(net.previous())))
+
+
+@_section("soft")
+def softmax(net: Network, s: Section) -> Value:
+    s.refuse("tree")
+    groups, temperature, spatial = s.integer("groups", 1), s.number("temperature", 1), s.flag("spatial")
+    if temperature <= 0:
+        raise s.error("the temperature must be positive", "temperature")
+    with net.layer(f"softmax_{net.index}", "Softmax"):
+        x = net.previous()
+        if spatial:
+            return net.output(net.b.softmax(x, 1))
+        return net.output(net.b.apply(ops.GroupSoftmax(groups), x if temperature == 1 else x / temperature))
+
+
+@_section()
+def dropout(net: Network, s: Section) -> Value:
+    with net.layer(f"identity_{net.index}", "Identity"):
+        return net.output(net.previous())
+
+
+@_section()
+def cost(net: Network, s: Section) -> Value:
+    return dropout(net, s)
+
+
+def _anchors(s: Section) -> Array:
+    count, anchors = s.integer("num", 1), s.numbers("anchors")
+    if len(anchors) < 2 * count or len(anchors) % 2:
+        raise s.error(f"num={count} needs {2 * count} numbers, and there are {len(anchors)}", "anchors")
+    return np.array(anchors[: 2 * count], FLOAT32).reshape(count, 2)
+
+
+def _decode(net: Network, s: Section, name: str, anchors: Array, picture: Value | None, **settings: Any) -> Value:
+    if s.number("nms_threshold", 0):
+        raise s.error("suppression inside the layer is not supported; remove this, and use NMSBoxes", "nms_threshold")
+    with net.layer(f"permute_{net.index}", "Permute"):
+        head = net.output(net.b.transpose(net.planes(net.previous()), (0, 2, 3, 1)))
+    classes, channels = s.integer("classes", 20, least=0), net.shape(head)[3]
+    require(
+        channels == len(anchors) * (5 + classes),
+        f"{len(anchors)} anchors and classes={classes} need filters={len(anchors) * (5 + classes)} "
+        f"in the layer before, which has {channels}",
+    )
+    with net.layer(name, "Region", [anchors.reshape(1, -1)], stored=False) as (flat,):
+        pairs = tuple((width, height) for width, height in flat.reshape(-1, 2).tolist())
+        return net.output(net.b.apply(ops.DecodeBoxes(pairs, **settings), head, picture))
+
+
+@_section()
+def yolo(net: Network, s: Section) -> Value:
+    anchors = _anchors(s)
+    mask = s.integers("mask", range(len(anchors)), least=0)
+    if max(mask) >= len(anchors):
+        raise s.error(f"there are only anchors 0 to {len(anchors) - 1}", "mask")
+    threshold, scale, new = s.number("thresh", 0.2), s.number("scale_x_y", 1), s.flag("new_coords")
+    name = f"yolo_{net.index}"
+    return _decode(net, s, name, anchors[mask], net.picture, threshold=threshold, scale_xy=scale, new_coords=new)
+
+
+@_section()
+def region(net: Network, s: Section) -> Value:
+    s.refuse("background", "tree")
+    if s.integer("coords", 4) != 4:
+        raise s.error("only boxes of 4 coordinates are supported", "coords")
+    threshold, least = s.number("thresh", 0.001), 0.5 if s.integer("classfix", 0, least=-1) == -1 else 0.0
+    taken = any(layer.name == "detection_out" for layer in net.layers)
+    name = f"detection_out_{net.index}" if taken else "detection_out"
+    return _decode(
+        net, s, name, _anchors(s), None, threshold=threshold, softmax=s.flag("softmax"), least_objectness=least
+    )
