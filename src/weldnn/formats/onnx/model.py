@@ -1,0 +1,84 @@
+"""A whole model: its inputs, outputs, names and metadata."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from weldnn.errors import ModelError
+from weldnn.formats.layer import Layer
+from weldnn.formats.onnx import ops  # noqa: F401 (importing them fills the table)
+from weldnn.formats.onnx.nodes import Reader, Scope, node_name, standard_opset
+from weldnn.formats.onnx.protos import parse
+from weldnn.formats.onnx.tensors import Tensors, tensor_spec
+from weldnn.formats.source import Source
+from weldnn.graph.core import Graph
+from weldnn.graph.types import Unsupported
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_OPENCV_TYPES = {
+    "Conv": "Convolution",
+    "ConvTranspose": "Deconvolution",
+    "BatchNormalization": "BatchNorm",
+    "Transpose": "Permute",
+    "Tanh": "TanH",
+    **dict.fromkeys(["Relu", "LeakyRelu"], "ReLU"),
+    **dict.fromkeys(["MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"], "Pooling"),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Sum", "Max", "Min"], "NaryEltwise"),
+}
+
+
+def read(model: Source | ModelProto) -> Graph:
+    """The model's free graph. One `ModelError` lists everything in it that is not supported."""
+    proto, tensors = _open(model)
+    reader, scope = Reader(tensors, proto.functions), Scope(standard_opset(proto.opset_import))
+    graph, output_specs = proto.graph, {}
+    weights = {tensor.name for tensor in graph.initializer}  # Older exporters list these as inputs too.
+    for info in graph.input:
+        if info.name not in weights:
+            try:
+                spec = tensor_spec(info)
+                scope.values[info.name] = reader.input(spec.name, spec.shape, spec.dtype)
+            except Unsupported as reason:
+                scope.values[info.name] = reader.refuse(f"input '{info.name}'", reason)
+    outputs = dict(zip((info.name for info in graph.output), reader.read_graph(graph, scope), strict=True))
+    for info in graph.output:
+        if info.type.tensor_type.elem_type or info.type.WhichOneof("value") not in (None, "tensor_type"):
+            try:
+                output_specs[info.name] = tensor_spec(info)
+            except Unsupported as reason:
+                reader.refuse(f"output '{info.name}'", reason)
+    if reader.problems:
+        raise ModelError("\n".join(reader.problems))
+    for name, value in scope.values.items():
+        reader.name(value, name)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    return replace(reader.build(outputs, metadata), output_specs=output_specs)
+
+
+def layers(model: Source | ModelProto) -> list[Layer]:
+    """One layer for each node, with the initializers that it reads as its blobs."""
+    proto, tensors = _open(model)
+    weights, found = {tensor.name: tensor for tensor in proto.graph.initializer}, []
+    for node in proto.graph.node:
+        try:
+            blobs = [tensors.array(weights[name]) for name in node.input if name in weights]
+        except Unsupported as reason:
+            raise ModelError(f"{tensors.name}: node '{node_name(node)}' ({node.op_type}): {reason}") from None
+        kind = _OPENCV_TYPES.get(node.op_type, node.op_type)
+        found.append(Layer(node_name(node), kind, tuple(filter(None, node.output)), blobs))
+    return found
+
+
+def _open(model: Source | ModelProto) -> tuple[ModelProto, Tensors]:
+    if isinstance(model, Source):
+        proto, tensors = parse(model), Tensors(model.name, model.path)
+    else:
+        proto, tensors = model, Tensors("<ModelProto>")
+    if not proto.graph.output:
+        raise ModelError(f"{tensors.name}: this is not a whole ONNX model: it has no graph with outputs")
+    if not proto.opset_import:
+        raise ModelError(f"{tensors.name}: the model does not state its opset; the file may be cut short")
+    return proto, tensors

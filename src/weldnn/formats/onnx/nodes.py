@@ -1,0 +1,214 @@
+"""Reading lists of nodes: a model's graph, the branches of an `If`, and the bodies of functions."""
+
+from __future__ import annotations
+
+import heapq
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from weldnn.formats.onnx import table
+from weldnn.formats.onnx.body import Body, If
+from weldnn.formats.onnx.protos import attribute_value, messages
+from weldnn.formats.onnx.tensors import Tensors
+from weldnn.graph.builder import Builder
+from weldnn.graph.core import Value
+from weldnn.graph.types import Array, Unsupported, require
+
+if TYPE_CHECKING:
+    from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
+
+MAX_DEPTH = 64
+"""How deeply functions may call each other."""
+
+
+def domain_of(message: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
+    return "" if message.domain == "ai.onnx" else message.domain
+
+
+def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
+    return next((entry.version for entry in imports if not domain_of(entry)), None)
+
+
+def node_name(node: NodeProto) -> str:
+    """Names are optional, so a node without one goes by its first output's."""
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+@dataclass(frozen=True)
+class Scope:
+    opset: int | None
+    values: ChainMap[str, Value] = field(default_factory=ChainMap)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """Those of the function that is being read, which its nodes may refer to."""
+    prefix: str = ""
+    calls: tuple[tuple[str, str, str], ...] = ()
+    """The functions that it is inside."""
+
+    def value(self, name: str) -> Value:
+        require(name in self.values, f"nothing before it computes '{name}'")
+        return self.values[name]
+
+
+class Reader(Builder):
+    """A builder that takes ONNX nodes. It notes what it cannot take in `problems`, and goes on."""
+
+    def __init__(self, tensors: Tensors, functions: Iterable[FunctionProto] = ()) -> None:
+        super().__init__()
+        self.tensors, self.problems = tensors, list[str]()
+        self._functions = {(domain_of(f), f.name, f.overload): f for f in functions}
+
+    def read_graph(self, graph: GraphProto, scope: Scope) -> list[Value]:
+        """Adds the initializers and nodes to a scope that has the inputs, and gives the outputs."""
+        for tensor in graph.initializer:
+            try:
+                scope.values[tensor.name] = self._constant(self.tensors.array(tensor))
+            except Unsupported as reason:
+                scope.values[tensor.name] = self.refuse(f"initializer '{tensor.name}'", reason)
+        for name in (sparse.values.name for sparse in graph.sparse_initializer):
+            scope.values[name] = self.refuse(f"initializer '{name}'", "sparse tensors are not supported")
+        return self._read_nodes(graph.node, [info.name for info in graph.output], scope)
+
+    def read_function(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto],
+        caller: Scope,
+    ) -> list[Value]:
+        require(
+            len(inputs) <= len(function.input), f"it has {len(inputs)} inputs, and takes at most {len(function.input)}"
+        )
+        arguments: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+        opset = standard_opset(function.opset_import) or caller.opset
+        scope = Scope(opset, ChainMap(arguments), {**defaults, **attributes}, caller.prefix, caller.calls)
+        return self._read_nodes(function.node, function.output, scope)
+
+    def refuse(self, what: str, reason: object) -> Value:
+        """Notes a problem, and gives a stand-in so that later nodes are still checked."""
+        self.problems.append(f"{self.tensors.name}: {what}: {reason}")
+        return Value(self)
+
+    def cut(self, start: int, results: Sequence[Value]) -> tuple[Body, list[Value]]:
+        """Moves the nodes from `start` on out of the graph, into a body."""
+        nodes = self._graph.nodes[start:]
+        del self._graph.nodes[start:]
+        return Body.of(nodes, results)
+
+    def _read_nodes(self, nodes: Sequence[NodeProto], outputs: Iterable[str], scope: Scope) -> list[Value]:
+        for node in _in_order(nodes):
+            name, names = scope.prefix + node_name(node), _without_absent_tail(node.output)
+            try:
+                with self.layer(name, origin=self.tensors.name):
+                    results = self._read_node(node, len(names), scope)
+                require(len(results) >= len(names), f"it gives {len(results)} outputs, not {len(names)}")
+            except Unsupported as reason:
+                op_type = f"{domain_of(node)}.{node.op_type}".lstrip(".")
+                results = [self.refuse(f"node '{name}' ({op_type})", reason)] * len(names)
+            scope.values.update((output, value) for output, value in zip(names, results, strict=False) if output)
+        return [scope.values.get(name) or self.refuse(f"output '{name}'", "nothing computes it") for name in outputs]
+
+    def _read_node(self, node: NodeProto, outputs: int, scope: Scope) -> Sequence[Value]:
+        inputs = [scope.value(name) if name else None for name in node.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        given = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        protos = {name: attribute for name, attribute in given.items() if attribute is not None}
+        if (key := (domain_of(node), node.op_type, node.overload)) in self._functions:
+            require(key not in scope.calls, "the function calls itself")
+            require(len(scope.calls) < MAX_DEPTH, f"functions call each other more than {MAX_DEPTH} deep")
+            caller = replace(scope, prefix=f"{scope.prefix}{node_name(node)}/", calls=(*scope.calls, key))
+            return self.read_function(self._functions[key], inputs, protos, caller)
+        require(not domain_of(node), "this operator is not supported")
+        if scope.opset is None or scope.opset > table.NEWEST_OPSET:
+            raise Unsupported(f"opset {scope.opset} is not supported: the newest is {table.NEWEST_OPSET}")
+        attributes = {name: self._attribute(attribute) for name, attribute in protos.items()}
+        if node.op_type == "Constant":
+            return [self._constant(_constant_array(attributes))]
+        if node.op_type == "If":
+            return self._read_if(inputs, outputs, attributes, scope)
+        return self._read_operator(node.op_type, scope.opset, inputs, outputs, attributes)
+
+    def _read_operator(
+        self, op_type: str, opset: int, inputs: list[Value | None], outputs: int, attributes: dict[str, Any]
+    ) -> Sequence[Value]:
+        converter = table.find(op_type, opset)
+        if converter is None:
+            raise Unsupported("this operator is not supported")
+        for position, name in enumerate(converter.promoted, 1):
+            if name in attributes:
+                inputs += [None] * (position + 1 - len(inputs))
+                require(inputs[position] is None, f"'{name}' is both an attribute and an input")
+                inputs[position] = self.constant(np.zeros(0, np.int64) if (v := attributes.pop(name)) == () else v)
+        op = table.Operator(op_type, opset, converter.check(inputs, outputs, attributes), outputs)
+        return self.apply_many(op, inputs, outputs)
+
+    def _read_if(
+        self, inputs: list[Value | None], outputs: int, attributes: dict[str, Any], scope: Scope
+    ) -> Sequence[Value]:
+        graphs = [attributes.get(name) for name in ("then_branch", "else_branch")]
+        complete = len(inputs) == 1 and len(attributes) == 2 and all(_is(graph, "GraphProto") for graph in graphs)
+        require(complete, "it takes a condition, a then_branch and an else_branch")
+        (first, then_arguments), (second, else_arguments) = (self._branch(graph, scope) for graph in graphs)
+        require(min(len(first.results), len(second.results)) >= outputs, "a branch has too few outputs")
+        op = If(first, second, len(then_arguments))
+        return self.apply_many(op, [*inputs, *then_arguments, *else_arguments], outputs)
+
+    def _branch(self, graph: Any, scope: Scope) -> tuple[Body, list[Value]]:
+        start = len(self._graph.nodes)
+        return self.cut(start, self.read_graph(graph, replace(scope, values=scope.values.new_child())))
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        value = attribute_value(attribute)
+        return self.tensors.array(value) if _is(value, "TensorProto") else value
+
+    def _constant(self, array: Array) -> Value:
+        return self.constant(array, array.dtype)
+
+
+def _is(value: object, message: str) -> bool:
+    return isinstance(value, getattr(messages(), message))
+
+
+def _constant_array(attributes: Mapping[str, Any]) -> Array:
+    require(len(attributes) == 1, f"it takes one attribute, not {len(attributes)}")
+    ((name, value),) = attributes.items()
+    if name == "value" and isinstance(value, np.ndarray):
+        return value
+    dtype = {"value_int": np.int64, "value_float": np.float32}.get(name.removesuffix("s"))
+    require(dtype and np.asarray(value).dtype.kind in "if", f"attribute '{name}' is not supported")
+    return np.array(value, dtype)
+
+
+def _without_absent_tail(names: Sequence[str]) -> Sequence[str]:
+    return names[: max((index + 1 for index, name in enumerate(names) if name), default=0)]
+
+
+def _reads(node: NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        yield from (info.name for info in graph.output)
+        for inner in graph.node:
+            yield from _reads(inner)
+
+
+def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """The file's order, mended where an editing tool put a node before its inputs. Nodes in a cycle come last."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    awaited = [{makers[name] for name in _reads(node) if name in makers} - {index} for index, node in enumerate(nodes)]
+    readers = defaultdict(list)
+    for index, sources in enumerate(awaited):
+        for source in sources:
+            readers[source].append(index)
+    ready, order = [index for index, sources in enumerate(awaited) if not sources], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for index in readers[order[-1]]:
+            awaited[index].remove(order[-1])
+            if not awaited[index]:
+                heapq.heappush(ready, index)
+    return [nodes[index] for index in (*order, *(index for index, sources in enumerate(awaited) if sources))]

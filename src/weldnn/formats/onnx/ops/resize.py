@@ -1,0 +1,122 @@
+"""Resize and Upsample."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from weldnn.formats.onnx.ops.common import along, as_float, integers
+from weldnn.formats.onnx.table import Ints, converts
+from weldnn.graph.core import Value
+from weldnn.graph.ops.resample import Resize
+from weldnn.graph.trace import Tracer
+from weldnn.graph.types import Array, normalize_axis, require
+
+Coordinates = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+Targets = dict[int, tuple[int, float]]
+"""For each resized axis, its new size and its scale."""
+
+
+def _by_scales(b: Tracer, x: Value, axes: list[int], scales: Value) -> Targets:
+    factors, targets = b.known(scales).astype(np.float32).ravel(), {}
+    require(len(factors) == len(axes), f"{len(factors)} scales for {len(axes)} axes")
+    require(np.isfinite(factors).all() and (factors > 0).all(), f"scales must be positive, not {factors.tolist()}")
+    for axis, factor in zip(axes, factors, strict=True):
+        n = x.shape[axis]
+        size = int(factor * np.float32(n)) if factor != 1 else n  # In float32, as onnxruntime: 0.7 of 10 is 7.
+        targets[axis] = size, size / n if n and np.float32(size / n) == factor else float(factor)
+    return targets
+
+
+def _by_sizes(x: Value, axes: list[int], sizes: list[int], policy: str) -> Targets:
+    require(len(sizes) == len(axes), f"{len(sizes)} sizes for {len(axes)} axes")
+    require(min(sizes) >= 0, f"sizes must not be negative, not {sizes}")
+    scales = [size / x.shape[axis] if x.shape[axis] else 1.0 for axis, size in zip(axes, sizes, strict=True)]
+    if policy == "stretch":
+        return {axis: (size, scale) for axis, size, scale in zip(axes, sizes, scales, strict=True)}
+    scale = min(scales) if policy == "not_larger" else max(scales)
+    return {axis: (math.floor(x.shape[axis] * scale + 0.5), scale) for axis in axes}
+
+
+def _changed(x: Value, targets: Targets) -> Targets:
+    for axis, (size, _) in targets.items():
+        require(bool(size) == bool(x.shape[axis]), f"cannot resize axis {axis} from {x.shape[axis]} to {size}")
+    return {axis: target for axis, target in targets.items() if target[0] and target != (x.shape[axis], 1)}
+
+
+def _sample(b: Tracer, op: Resize, x: Value, sources: dict[int, tuple[Array, float]]) -> Value:
+    if op.mode == "nearest":  # A scale is a rounded float32, so ties are judged at that precision.
+        return op.sample(b, x, {axis: (at.astype(np.float32).astype(float), s) for axis, (at, s) in sources.items()})
+    if x.dtype.kind == "f":
+        return op.sample(b, x, sources)
+    y, limits = op.sample(b, as_float(b, x), sources), np.iinfo(x.dtype)
+    if op.mode == "cubic" or op.antialias:
+        y = b.activation(b.map("round", y), "clip", floor=limits.min, ceiling=limits.max)
+    return b.cast(y, x.dtype)
+
+
+@converts("Upsample", "Resize", promoted=("scales",))
+def upsample(
+    b: Tracer, x: Value, scales: Value, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest"
+) -> Value:
+    sources = {}
+    for axis, (size, scale) in _changed(x, _by_scales(b, x, list(range(x.rank)), scales)).items():
+        at = np.arange(size) / scale
+        sources[axis] = np.ceil(at.astype(np.float32)) if mode == "nearest" and scale < 1 else at, scale
+    return _sample(b, Resize(mode=mode.removeprefix("bi"), rounding="floor"), x, sources)
+
+
+@converts("Resize", since=11)
+def resize(
+    b: Tracer,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    antialias: bool = False,
+    axes: Ints = (),
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+) -> Value:
+    chosen = [normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
+    scales, sizes = (value if value and value.type.size else None for value in (scales, sizes))
+    require((scales is None) != (sizes is None), "it takes either scales or sizes")
+    if scales:
+        targets = _by_scales(b, x, chosen, scales)
+    else:
+        targets = _by_sizes(x, chosen, integers(b, sizes), keep_aspect_ratio_policy)
+    op = Resize(
+        None, None, mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside
+    )
+    changed = _changed(x, targets)
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        return _crop_and_resize(b, op, x, targets, roi, extrapolation_value)
+    return _sample(b, op, x, {a: (op.source_positions(x.shape[a], *t), t[1]) for a, t in changed.items()})
+
+
+def _crop_and_resize(b: Tracer, op: Resize, x: Value, targets: Targets, roi: Value | None, fill: float) -> Value:
+    corners = b.known(roi).ravel().tolist() if roi and roi.type.size else [0] * len(targets) + [1] * len(targets)
+    require(len(corners) == 2 * len(targets), f"roi has {len(corners)} entries for {len(targets)} axes")
+    sources = {}
+    for (axis, (size, scale)), start, end in zip(targets.items(), corners, corners[len(targets) :], strict=False):
+        fractions = np.linspace(start, end, size) if size != 1 else np.array([(start + end) / 2])
+        sources[axis] = (fractions * (x.shape[axis] - 1)).round(9), scale
+    y = _sample(b, op, x, sources)
+    for axis, (at, _) in sources.items():
+        if (outside := (at < 0) | (at > x.shape[axis] - 1)).any():
+            y = b.map("where", along(b, b.constant(outside), axis, x.rank), b.constant(fill, x.dtype), y)
+    return y

@@ -1,0 +1,135 @@
+"""The table of converters, and the composite that stands for an ONNX node until its shapes are known.
+
+A converter's signature is its whole declaration. After the tracer, its positional parameters are the node's inputs.
+Its keyword-only ones are the attributes that it reads, and their annotations say which values it takes, so a node is
+checked without running its converter. Two keywords are not attributes: `opset`, and `outputs`, the number asked for.
+"""
+
+import functools
+import inspect
+import math
+import types
+import typing
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from weldnn.formats.onnx.tensors import element_type
+from weldnn.graph.core import Value
+from weldnn.graph.op import Composite
+from weldnn.graph.trace import Tracer
+from weldnn.graph.types import Array, DType, Unsupported, require
+
+NEWEST_OPSET = 29
+
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Attributes = tuple[tuple[str, Any], ...]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    since: int
+    outputs: float
+    """The most that a node may ask for."""
+    promoted: tuple[str, ...]
+    """Attributes that a later opset turned into the inputs after the first. The function sees inputs in any opset."""
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(list(inspect.signature(self.function).parameters.items())[1:])
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, inspect.Parameter]:
+        keywords = {name: p for name, p in self.parameters.items() if p.kind is p.KEYWORD_ONLY}
+        return {name: p for name, p in keywords.items() if name not in ("opset", "outputs")}
+
+    def check(self, inputs: Sequence[Value | None], outputs: int, attributes: Mapping[str, Any]) -> Attributes:
+        """The attributes as the function takes them, if it takes this node."""
+        positional = [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        if positional and positional[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+            positional += positional[-1:] * (len(inputs) - len(positional))
+        require(len(inputs) <= len(positional), f"it has {len(inputs)} inputs, and takes at most {len(positional)}")
+        for index, p in enumerate(positional):
+            present = index < len(inputs) and inputs[index] is not None
+            require(present or p.default is not p.empty, f"its input '{p.name}' is missing")
+        require(outputs <= self.outputs, f"it has {outputs} outputs, and only {self.outputs} can be computed")
+        for name, p in self.attributes.items():
+            require(name in attributes or p.default is not p.empty, f"its attribute '{name}' is missing")
+        return tuple((name, self._attribute(name, value)) for name, value in attributes.items())
+
+    def _attribute(self, name: str, value: Any) -> Any:
+        require(name in self.attributes, f"attribute '{name}' is not supported")
+        try:
+            return _admit(value, self.attributes[name].annotation)
+        except Unsupported as reason:
+            raise Unsupported(f"attribute '{name}': {reason}") from None
+
+
+def _admit(value: Any, kind: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind == DType:
+        return element_type(_admit(value, int))
+    if origin in (types.UnionType, typing.Union):
+        return _admit(value, arguments[0])
+    if origin is Literal:
+        choices = ", ".join(map(str, arguments))
+        require(isinstance(value, int | str) and value in arguments, f"{value!r} is not supported, only {choices}")
+        return value
+    if origin is tuple:
+        require(isinstance(value, tuple), "it must be a list")
+        return tuple(_admit(item, arguments[0]) for item in value)
+    if kind == Array:
+        require(isinstance(value, np.ndarray), "it must be a tensor")
+        return value
+    accepted = {float: int | float, bool: int}.get(kind, kind)
+    require(isinstance(value, accepted), f"it must be of type {kind.__name__}, not {type(value).__name__}")
+    return kind(value) if kind in (float, bool) else value
+
+
+CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
+ANY_NUMBER = math.inf
+
+
+def converts(*op_types: str, since: int = 1, outputs: float = 1, promoted: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Enters a function as the meaning of these operators, from opset `since` up to the next entry's."""
+
+    def enter(function: F) -> F:
+        for op_type in op_types:
+            CONVERTERS[op_type].append(Converter(function, since, outputs, promoted))
+        return function
+
+    return enter
+
+
+def find(op_type: str, opset: int) -> Converter | None:
+    return max((c for c in CONVERTERS.get(op_type, ()) if c.since <= opset), key=lambda c: c.since, default=None)
+
+
+@dataclass(frozen=True)
+class Operator(Composite):
+    """An ONNX node that its converter has checked."""
+
+    op_type: str
+    opset: int
+    attributes: Attributes
+    outputs: int
+
+    def expand(self, b: Tracer, *inputs: Value | None) -> Value | Sequence[Value | None]:
+        converter = find(self.op_type, self.opset)
+        assert converter is not None
+        context = {name: getattr(self, name) for name in ("opset", "outputs") if name in converter.parameters}
+        try:
+            return converter.function(b, *inputs, **dict(self.attributes), **context)
+        except Unsupported:
+            raise
+        except (ArithmeticError, IndexError, ValueError) as error:  # Converters unpack shapes as the standard has them.
+            raise Unsupported(f"the inputs and attributes do not suit each other: {error}") from None
+
+    def __str__(self) -> str:
+        return self.op_type

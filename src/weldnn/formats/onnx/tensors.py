@@ -1,0 +1,109 @@
+"""ONNX's tensors and tensor types, and the files that hold external data."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from weldnn.errors import ModelError
+from weldnn.formats.onnx.protos import messages
+from weldnn.graph.types import FLOAT16, Array, DType, TensorSpec, Unsupported, require
+
+if TYPE_CHECKING:
+    from onnx import TensorProto, ValueInfoProto
+
+_TYPES = {  # By ONNX's code: the type, and the field that lists its values where they are not raw bytes.
+    1: ("float32", "float_data"),
+    2: ("uint8", "int32_data"),
+    3: ("int8", "int32_data"),
+    4: ("uint16", "int32_data"),
+    5: ("int16", "int32_data"),
+    6: ("int32", "int32_data"),
+    7: ("int64", "int64_data"),
+    9: ("bool", "int32_data"),
+    10: ("float16", "int32_data"),
+    11: ("float64", "double_data"),
+    12: ("uint32", "uint64_data"),
+    13: ("uint64", "uint64_data"),
+}
+TYPE_CODES = {np.dtype(name): code for code, (name, _) in _TYPES.items()}
+
+
+def element_type(code: int) -> DType:
+    if code not in _TYPES:
+        names = {number: name.lower() for name, number in messages().TensorProto.DataType.items()}
+        raise Unsupported(f"element type {names.get(code, code)} is not supported")
+    return np.dtype(_TYPES[code][0])
+
+
+def tensor_spec(info: ValueInfoProto) -> TensorSpec:
+    kind = info.type.WhichOneof("value")
+    require(kind, "it has no type")
+    require(kind == "tensor_type", f"its type is {str(kind).removesuffix('_type')}, and only tensors are supported")
+    tensor = info.type.tensor_type
+    sizes = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim]
+    shape = tuple(None if size in ("", "?") else size for size in sizes) if tensor.HasField("shape") else None
+    return TensorSpec(info.name, element_type(tensor.elem_type), shape)
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Reads the tensors of one model. Damage is a `ModelError`; an element type that is not supported is a reason."""
+
+    name: str
+    path: Path | None = None
+
+    def array(self, tensor: TensorProto) -> Array:
+        """A read-only array, so that nothing needs to copy it."""
+        dtype = element_type(tensor.data_type)
+        try:
+            require(min(tensor.dims, default=0) >= 0, f"its shape {tuple(tensor.dims)} has a negative size")
+            count = math.prod(tensor.dims)
+            data = self._bytes(tensor, dtype, count * dtype.itemsize)
+            require(
+                len(data) == count * dtype.itemsize,
+                f"it holds {len(data)} bytes, and {dtype}{list(tensor.dims)} takes {count * dtype.itemsize}",
+            )
+            return np.frombuffer(data, dtype).reshape(tensor.dims)
+        except ValueError as reason:
+            raise ModelError(f"{self.name}: tensor '{tensor.name}': {reason}") from None
+
+    def _bytes(self, tensor: TensorProto, dtype: DType, size: int) -> bytes:
+        if tensor.data_location == tensor.EXTERNAL:
+            return self._external({entry.key: entry.value for entry in tensor.external_data}, size)
+        if tensor.HasField("raw_data"):
+            return tensor.raw_data
+        field = _TYPES[tensor.data_type][1]
+        values = np.array(getattr(tensor, field), np.int64 if field == "int32_data" else dtype)
+        return values.astype(np.uint16 if dtype == FLOAT16 else dtype, copy=False).tobytes()
+
+    def _external(self, entries: dict[str, str], size: int) -> bytes:
+        location, offset, length = entries.get("location", ""), entries.get("offset") or "0", entries.get("length")
+        require(offset.isdecimal(), f"its offset {offset!r} in {location!r} is not a position in a file")
+        require(length in (None, "", "0", str(size)), f"its length in {location!r} is {length}, and it takes {size}")
+        try:
+            path = self._locate(location)
+            require(int(offset) + size <= path.stat().st_size, f"its data lies past the end of {location!r}")
+            with path.open("rb") as file:
+                file.seek(int(offset))
+                return file.read(size)
+        except OSError as error:
+            raise Unsupported(f"cannot read its external data {location!r}: {error.strerror}") from None
+
+    def _locate(self, location: str) -> Path:
+        if self.path is None:
+            raise Unsupported(f"its data is in the file {location!r}, so load the model by its path")
+        relative = Path(location.replace("\\", "/"))
+        path = Path(os.path.realpath(self.path.parent / relative))
+        beside = path.is_relative_to(os.path.realpath(self.path.parent))
+        # In Hugging Face's cache the model and its data are both links into one folder of blobs.
+        beside_target = path.parent == Path(os.path.realpath(self.path)).parent and ".." not in relative.parts
+        inside = not relative.is_absolute() and (beside or beside_target)
+        require(inside, f"its external data {location!r} is outside the model's folder")
+        require(path.is_file(), f"its external data {location!r} is missing: it must be a file beside the model")
+        return path
