@@ -1,0 +1,129 @@
+"""SSD's prior boxes, and its detections from offsets to them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from weldnn.graph.core import Value
+from weldnn.graph.op import Composite
+from weldnn.graph.ops.detection import Suppress, TopK
+from weldnn.graph.ops.index import Gather
+from weldnn.graph.types import FLOAT32, require
+
+if TYPE_CHECKING:
+    from weldnn.graph.trace import Tracer
+
+_MAX_PRIORS = 1 << 24
+
+
+@dataclass(frozen=True)
+class PriorBox(Composite):
+    """Boxes round each cell of a feature map, as fractions of the image: (1, 2, 4 * boxes), with variances second."""
+
+    sizes: tuple[tuple[float, float], ...]
+    """Widths and heights in pixels."""
+    variances: tuple[float, ...]
+    image: tuple[float, float] = (0, 0)
+    """Height and width; zeros mean those of the second input."""
+    steps: tuple[float, float] = (0, 0)
+    """Pixels between cells, down and across; zeros spread the cells over the image."""
+    offset: float = 0.5
+    clip: bool = False
+
+    def expand(self, b: Tracer, features: Value, image: Value) -> Value:
+        require(features.rank == image.rank == 4, "the feature map and the image must have 4 axes")
+        cells = features.shape[2:]
+        require(cells[0] * cells[1] * len(self.sizes) <= _MAX_PRIORS, f"it would make more than {_MAX_PRIORS} boxes")
+        extent = np.array(self.image if all(self.image) else image.shape[2:], np.float64)
+        steps = self.steps if all(self.steps) else extent / cells
+        centres = (np.indices(cells).reshape(2, -1).T + self.offset) * steps
+        centres, halves = centres.reshape(-1, 1, 2)[..., ::-1], np.array(self.sizes) / 2
+        boxes = np.concatenate([centres - halves, centres + halves], 2) / np.tile(extent[::-1], 2)
+        boxes = boxes.clip(0, 1) if self.clip else boxes
+        with np.errstate(over="ignore"):
+            return b.constant(np.stack([boxes, np.broadcast_to(self.variances, boxes.shape)]).reshape(1, 2, -1))
+
+
+@dataclass(frozen=True)
+class DetectionOutput(Composite):
+    """Offsets, class scores and priors give (1, 1, keep * batch, 7): picture, class, score, x1, y1, x2, y2.
+
+    Rows go by picture, then class, then falling score. The unused ones come last and are zero.
+    """
+
+    classes: int
+    background: int = 0
+    shared_boxes: bool = True
+    """Whether all classes have the same offsets."""
+    coding: str = "center_size"
+    use_variances: bool = True
+    clip: bool = False
+    threshold: float = 0.0
+    overlap: float = 0.3
+    eta: float = 1.0
+    candidates: int | None = None
+    """The most boxes of one class that suppression looks at."""
+    keep: int | None = None
+    """The most detections in a picture. Without it, there is room for every candidate."""
+
+    def expand(self, b: Tracer, offsets: Value, scores: Value, priors: Value) -> Value:
+        fits = priors.rank >= 3 and priors.shape[0] > 0 and priors.shape[1] == 2 and priors.shape[2] % 4 == 0
+        require(fits, f"the priors must have shape (1, 2, 4 * boxes), not {priors.shape}")
+        require(offsets.rank and scores.rank, "the offsets and the scores must have a batch axis")
+        batch, count, sets = offsets.shape[0], priors.shape[2] // 4, 1 if self.shared_boxes else self.classes
+        for what, x, each in ("offsets", offsets, 4 * sets), ("scores", scores, self.classes):
+            require(x.type.size == batch * count * each, f"{count} priors need {each} {what} each, not {x.shape}")
+        offsets = b.transpose(b.reshape(offsets, (batch, count, sets, 4)), (0, 2, 1, 3))
+        boxes = self._decode(b, offsets, b.reshape(b.slice(priors, 0, 0, 1), (2, count, 4)))
+        scores = b.transpose(b.reshape(scores, (batch, count, self.classes)), (0, 2, 1))
+        boxes, scores = self._suppress(b, boxes, scores)
+        return self._pack(b, boxes, scores)
+
+    def _decode(self, b: Tracer, offsets: Value, priors: Value) -> Value:
+        corners, variances = b.split(priors, 2, 0)
+        offsets = offsets * variances if self.use_variances else offsets
+        low, high = b.split(corners, 2, -1)
+        if self.coding == "corner":
+            boxes = corners + offsets
+        elif self.coding == "corner_size":
+            boxes = corners + offsets * b.concat([high - low] * 2, -1)
+        else:
+            shift, growth = b.split(offsets, 2, -1)
+            centre, half = shift * (high - low) + (low + high) / 2, b.map("exp", growth) * ((high - low) / 2)
+            boxes = b.concat([centre - half, centre + half], -1)
+        return b.activation(boxes, "clip", ceiling=1.0) if self.clip else boxes
+
+    def _suppress(self, b: Tracer, boxes: Value, scores: Value) -> tuple[Value, Value]:
+        """Each class's best boxes and their scores, which are -inf for those dropped."""
+        thresholds = np.where(np.arange(self.classes) == self.background, np.inf, self.threshold)
+        scores = b.map("where", scores > thresholds.reshape(-1, 1), scores, -np.inf)
+        count = scores.shape[2] if self.candidates is None else min(self.candidates, scores.shape[2])
+        scores, order = b.apply_many(TopK(2, count), [scores], 2)
+        boxes = _rows(b, boxes, order)
+        kept = b.apply(Suppress(self.overlap, self.keep, self.eta), boxes, scores > -np.inf)
+        return boxes, b.map("where", kept, scores, -np.inf)
+
+    def _pack(self, b: Tracer, boxes: Value, scores: Value) -> Value:
+        batch, classes, count = scores.shape
+        each, total = classes * count, scores.type.size
+        capacity = (classes - (0 <= self.background < classes)) * count if self.keep is None else self.keep
+        if not total:
+            return b.constant(np.zeros((1, 1, batch * capacity, 7), FLOAT32))
+        best, positions = b.apply_many(TopK(1, min(capacity, each)), [b.reshape(scores, (batch, each))], 2)
+        # Positions in the whole batch rise with picture, then class, then rank, so sorting them packs the rows.
+        positions = b.map("where", best > -np.inf, positions + np.arange(batch).reshape(-1, 1) * each, total)
+        positions = b.apply(TopK(0, best.type.size, largest=False), b.reshape(positions, (best.type.size,)))
+        used, positions = b.reshape(positions < total, (-1, 1)), b.map("min", positions, total - 1)
+        picture, label = positions / each, positions / count - positions / each * classes
+        columns = [b.reshape(b.cast(column, FLOAT32), (-1, 1)) for column in (picture, label)]
+        columns += [_rows(b, b.reshape(x, (total, -1)), positions) for x in (scores, boxes)]
+        rows = b.concat([b.map("where", used, column, 0) for column in columns], 1)
+        return b.reshape(b.pad(rows, [(0, batch * capacity - rows.shape[0]), (0, 0)]), (1, 1, batch * capacity, 7))
+
+
+def _rows(b: Tracer, x: Value, positions: Value) -> Value:
+    """The rows of x (..., n, columns) at positions (..., k)."""
+    return b.apply(Gather(-2), x, b.reshape(positions, (*positions.shape, 1)))
