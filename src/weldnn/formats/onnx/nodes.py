@@ -144,7 +144,7 @@ class Reader(Builder):
                 inputs += [None] * (position + 1 - len(inputs))
                 require(inputs[position] is None, f"'{name}' is both an attribute and an input")
                 inputs[position] = self.constant(np.zeros(0, np.int64) if (v := attributes.pop(name)) == () else v)
-        op = table.Operator(op_type, opset, converter.check(inputs, outputs, attributes), outputs)
+        op = table.Operator(op_type, opset, converter.check(op_type, opset, inputs, outputs, attributes), outputs)
         return self.apply_many(op, inputs, outputs)
 
     def _read_if(

@@ -49,7 +49,9 @@ class Converter:
         keywords = {name: p for name, p in self.parameters.items() if p.kind is p.KEYWORD_ONLY}
         return {name: p for name, p in keywords.items() if name not in ("opset", "outputs")}
 
-    def check(self, inputs: Sequence[Value | None], outputs: int, attributes: Mapping[str, Any]) -> Attributes:
+    def check(
+        self, op_type: str, opset: int, inputs: Sequence[Value | None], outputs: int, attributes: Mapping[str, Any]
+    ) -> Attributes:
         """The attributes as the function takes them, if it takes this node."""
         positional = [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
         if positional and positional[-1].kind is inspect.Parameter.VAR_POSITIONAL:
@@ -61,14 +63,19 @@ class Converter:
         require(outputs <= self.outputs, f"it has {outputs} outputs, and only {self.outputs} can be computed")
         for name, p in self.attributes.items():
             require(name in attributes or p.default is not p.empty, f"its attribute '{name}' is missing")
-        return tuple((name, self._attribute(name, value)) for name, value in attributes.items())
+        return admit(attributes, {name: p.annotation for name, p in self.attributes.items()})
 
-    def _attribute(self, name: str, value: Any) -> Any:
-        require(name in self.attributes, f"attribute '{name}' is not supported")
+
+def admit(attributes: Mapping[str, Any], kinds: Mapping[str, Any]) -> Attributes:
+    """The attributes, if each is of the kind that its name has."""
+    admitted = []
+    for name, value in attributes.items():
+        require(name in kinds, f"attribute '{name}' is not supported")
         try:
-            return _admit(value, self.attributes[name].annotation)
+            admitted.append((name, _admit(value, kinds[name])))
         except Unsupported as reason:
             raise Unsupported(f"attribute '{name}': {reason}") from None
+    return tuple(admitted)
 
 
 def _admit(value: Any, kind: Any) -> Any:
@@ -76,7 +83,7 @@ def _admit(value: Any, kind: Any) -> Any:
     if kind == DType:
         return element_type(_admit(value, int))
     if origin in (types.UnionType, typing.Union):
-        return _admit(value, arguments[0])
+        return None if arguments[0] == DType and value == 0 else _admit(value, arguments[0])  # Type 0 is "not given".
     if origin is Literal:
         choices = ", ".join(map(str, arguments))
         require(isinstance(value, int | str) and value in arguments, f"{value!r} is not supported, only {choices}")

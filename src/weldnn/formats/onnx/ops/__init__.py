@@ -1,5 +1,18 @@
 """Converters, one family of ONNX operators a module. Importing a module enters its converters in the table."""
 
-from weldnn.formats.onnx.ops import indexing, linear, norms, pointwise, reductions, resize, shapes, windows
-
-__all__ = ["indexing", "linear", "norms", "pointwise", "reductions", "resize", "shapes", "windows"]
+from weldnn.formats.onnx.ops import (  # noqa: F401
+    attention,
+    defined,
+    detection,
+    indexing,
+    linear,
+    norms,
+    pointwise,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    shapes,
+    windows,
+)

@@ -30,8 +30,9 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    require(x.rank == w.rank == 2, "the factors must be matrices")
-    y = b.matmul(b.transpose(x, (1, 0)) if transA else x, b.transpose(w, (1, 0)) if transB else w)
+    require(w.rank == 2 and x.rank >= 1 + transA, "B must be a matrix, and so must A to be transposed")
+    x = b.transpose(x, (*range(x.rank - 2), -1, -2)) if transA else x
+    y = matmul(b, x, b.transpose(w, (1, 0)) if transB else w)
     if x.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):
         y = as_float(b, y)
     y = y if alpha == 1 else y * alpha

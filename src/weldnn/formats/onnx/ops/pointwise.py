@@ -75,7 +75,7 @@ def cast_like(b: Tracer, x: Value, like: Value, *, saturate: bool = True, round_
 def dropout(
     b: Tracer, x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int = 0, opset: int
 ) -> tuple[Value, Value]:
-    require(not number(b, training) or number(b, ratio, 0.5) == 0, "training mode is not supported")
+    require(training is None or (training.constant and not number(b, training)), "training mode is not supported")
     return x, full(b, x.shape, 1, BOOL if opset >= 10 else x.dtype)
 
 

@@ -15,7 +15,7 @@ from weldnn.graph.window import Padding, Window
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
 
 
-def _pairs(x: Value, pads: Ints) -> list[tuple[int, int]]:
+def pad_pairs(x: Value, pads: Ints) -> list[tuple[int, int]]:
     """ONNX lists every axis's start, then every axis's end."""
     rank = x.rank - 2
     require(rank >= 1, f"the input must be batch, channels and spatial axes, not rank {x.rank}")
@@ -24,10 +24,10 @@ def _pairs(x: Value, pads: Ints) -> list[tuple[int, int]]:
 
 
 def _padding(x: Value, auto_pad: str, pads: Ints) -> Padding:
-    return _pairs(x, pads) if auto_pad in ("NOTSET", "") else auto_pad
+    return pad_pairs(x, pads) if auto_pad in ("NOTSET", "") else auto_pad
 
 
-def _check_kernel(w: Value, kernel_shape: Ints) -> None:
+def check_kernel(w: Value, kernel_shape: Ints) -> None:
     require(kernel_shape in ((), w.shape[2:]), f"kernel_shape is {kernel_shape}, and the weights have {w.shape[2:]}")
 
 
@@ -45,7 +45,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     padding = _padding(x, auto_pad, pads)
     return b.conv(x, w, bias, stride=strides or 1, padding=padding, dilation=dilations or 1, groups=group)
 
@@ -66,9 +66,9 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     rank, crops = x.rank - 2, []
-    window = Window.of(w.shape[2:], strides or 1, _pairs(x, pads), dilations or 1).per_axis(rank)
+    window = Window.of(w.shape[2:], strides or 1, pad_pairs(x, pads), dilations or 1).per_axis(rank)
     extras = output_padding or (0,) * rank
     require(len(extras) == rank, f"output_padding has {len(extras)} entries for {rank} spatial axes")
     require(len(output_shape) in (0, rank, x.rank), f"output_shape has {len(output_shape)} entries for {rank} axes")
@@ -156,7 +156,7 @@ def max_unpool(
 ) -> Value:
     shape = tuple(integers(b, output_shape))
     require(shape[:2] in ((), x.shape[:2]), f"output_shape {shape} changes the batch or the channels")
-    window = Window.of(kernel_shape, strides or 1, _pairs(x, pads))
+    window = Window.of(kernel_shape, strides or 1, pad_pairs(x, pads))
     return b.apply(MaxUnpool(window, shape[2:] or None, flat=True), x, indices)
 
 
