@@ -82,10 +82,9 @@ class _Network:
         self._blob_names = {*self._blobs, *(top for entry in entries for top in entry.block.strings("top"))}
         for entry in entries:
             self._add(entry)
-        outputs = {name: value for name, value in self._unconsumed.items() if value.node or value.constant}
-        if not self.layers or not (outputs or self._unconsumed):
+        if not self._unconsumed:
             raise ModelError(f"{self._source.name}: the definition has no layer that gives an output at inference")
-        graph = self._b.build(outputs or self._unconsumed)
+        graph = self._b.build(self._unconsumed)
         graph.tensors.update(self._own_outputs)
         return graph
 
@@ -118,7 +117,7 @@ class _Network:
         free: list[int | str | None] = ["batch", *shape[1:2], *_SPATIAL_NAMES.get(len(shape), shape[2:])]
         if self._blobs:  # Names would tie its sizes to those of the first input.
             free = [None if isinstance(size, str) else size for size in free]
-        self._blobs[name] = self._unconsumed[name] = self._b.input(name, free[: len(shape)], declared=shape)
+        self._blobs[name] = self._b.input(name, free[: len(shape)], declared=shape)
         self._b.type_of(self._blobs[name])
 
     def _add_input_layer(self, entry: Entry) -> None:

@@ -51,7 +51,7 @@ class PriorBox(Composite):
 class DetectionOutput(Composite):
     """Offsets, class scores and priors give (1, 1, keep * batch, 7): picture, class, score, x1, y1, x2, y2.
 
-    Rows go by picture, then class, then falling score. The unused ones come last and are zero.
+    Rows go by picture, then by falling score. The unused ones come last and are zero.
     """
 
     classes: int
@@ -70,20 +70,20 @@ class DetectionOutput(Composite):
     """The most detections in a picture. Without it, there is room for every candidate."""
 
     def expand(self, b: Tracer, offsets: Value, scores: Value, priors: Value) -> Value:
-        fits = priors.rank >= 3 and priors.shape[0] > 0 and priors.shape[1] == 2 and priors.shape[2] % 4 == 0
-        require(fits, f"the priors must have shape (1, 2, 4 * boxes), not {priors.shape}")
+        fits = priors.rank >= 3 and priors.shape[0] and priors.shape[1] in (2, 1 + self.use_variances)
+        require(fits and priors.shape[2] % 4 == 0, f"the priors must have shape (1, 2, 4 * boxes), not {priors.shape}")
         require(offsets.rank and scores.rank, "the offsets and the scores must have a batch axis")
         batch, count, sets = offsets.shape[0], priors.shape[2] // 4, 1 if self.shared_boxes else self.classes
         for what, x, each in ("offsets", offsets, 4 * sets), ("scores", scores, self.classes):
             require(x.type.size == batch * count * each, f"{count} priors need {each} {what} each, not {x.shape}")
         offsets = b.transpose(b.reshape(offsets, (batch, count, sets, 4)), (0, 2, 1, 3))
-        boxes = self._decode(b, offsets, b.reshape(b.slice(priors, 0, 0, 1), (2, count, 4)))
+        boxes = self._decode(b, offsets, b.reshape(b.slice(priors, 0, 0, 1), (priors.shape[1], count, 4)))
         scores = b.transpose(b.reshape(scores, (batch, count, self.classes)), (0, 2, 1))
         boxes, scores = self._suppress(b, boxes, scores)
         return self._pack(b, boxes, scores)
 
     def _decode(self, b: Tracer, offsets: Value, priors: Value) -> Value:
-        corners, variances = b.split(priors, 2, 0)
+        corners, variances = b.slice(priors, 0, 0, 1), b.slice(priors, 0, 1, 2)
         offsets = offsets * variances if self.use_variances else offsets
         low, high = b.split(corners, 2, -1)
         if self.coding == "corner":
@@ -102,7 +102,7 @@ class DetectionOutput(Composite):
         scores = b.map("where", scores > thresholds.reshape(-1, 1), scores, -np.inf)
         count = scores.shape[2] if self.candidates is None else min(self.candidates, scores.shape[2])
         scores, order = b.apply_many(TopK(2, count), [scores], 2)
-        boxes = _rows(b, boxes, order)
+        boxes = b.apply(Gather(2), boxes, b.reshape(order, (*order.shape, 1)))
         kept = b.apply(Suppress(self.overlap, self.keep, self.eta), boxes, scores > -np.inf)
         return boxes, b.map("where", kept, scores, -np.inf)
 
@@ -110,20 +110,16 @@ class DetectionOutput(Composite):
         batch, classes, count = scores.shape
         each, total = classes * count, scores.type.size
         capacity = (classes - (0 <= self.background < classes)) * count if self.keep is None else self.keep
-        if not total:
+        if not total or not capacity:
             return b.constant(np.zeros((1, 1, batch * capacity, 7), FLOAT32))
         best, positions = b.apply_many(TopK(1, min(capacity, each)), [b.reshape(scores, (batch, each))], 2)
-        # Positions in the whole batch rise with picture, then class, then rank, so sorting them packs the rows.
-        positions = b.map("where", best > -np.inf, positions + np.arange(batch).reshape(-1, 1) * each, total)
-        positions = b.apply(TopK(0, best.type.size, largest=False), b.reshape(positions, (best.type.size,)))
-        used, positions = b.reshape(positions < total, (-1, 1)), b.map("min", positions, total - 1)
-        picture, label = positions / each, positions / count - positions / each * classes
-        columns = [b.reshape(b.cast(column, FLOAT32), (-1, 1)) for column in (picture, label)]
-        columns += [_rows(b, b.reshape(x, (total, -1)), positions) for x in (scores, boxes)]
+        positions = b.reshape(positions + np.arange(batch).reshape(-1, 1) * each, (-1, 1))
+        best = b.reshape(best, (-1, 1))
+        if batch > 1:  # Ranking is stable, so this only moves the unused rows to the end.
+            order = b.apply_many(TopK(0, best.shape[0]), [b.cast(best > -np.inf, FLOAT32)], 2)[1]
+            best, positions = (b.apply(Gather(0), x, order) for x in (best, positions))
+        used, picture = best > -np.inf, positions / each
+        columns = [b.cast(picture, FLOAT32), b.cast(positions / count - picture * classes, FLOAT32), best]
+        columns.append(b.apply(Gather(0), b.reshape(boxes, (total, 4)), positions))
         rows = b.concat([b.map("where", used, column, 0) for column in columns], 1)
         return b.reshape(b.pad(rows, [(0, batch * capacity - rows.shape[0]), (0, 0)]), (1, 1, batch * capacity, 7))
-
-
-def _rows(b: Tracer, x: Value, positions: Value) -> Value:
-    """The rows of x (..., n, columns) at positions (..., k)."""
-    return b.apply(Gather(-2), x, b.reshape(positions, (*positions.shape, 1)))
