@@ -44,9 +44,11 @@ def reader(format: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{format}")
 
 
-def pair(definition: Source, weights: Location | Source | None) -> tuple[str, Source | str | None]:
-    """A model's format and its opened weights, checked to belong together."""
-    format = kind_of(definition)
+def pair(
+    definition: Source, weights: Location | Source | None, stated: str | None = None
+) -> tuple[str, Source | str | None]:
+    """A model's format and its opened weights, checked to belong together and to be of the format stated, if one is."""
+    format = kind_of(definition) or stated
     if format in _DEFINITIONS:
         raise ModelError(
             f"{definition.name}: this file holds only weights; give {_DEFINITIONS[format]} as the model, "
@@ -57,6 +59,8 @@ def pair(definition: Source, weights: Location | Source | None) -> tuple[str, So
             if definition.extension in extensions:
                 raise ModelError(f"{definition.name}: {framework} models are not supported; export it to ONNX")
         raise ModelError(f"{definition.name}: this is not an ONNX model, a Darknet .cfg or a Caffe .prototxt")
+    if stated not in (None, format):
+        raise ModelError(f"{definition.name}: this model's format is {format}, not {stated}")
     if format not in WEIGHTS_OF:
         _refuse_weights(f"{definition.name}: an ONNX model", weights)
     if weights is None or (isinstance(weights, str) and weights == "random"):
