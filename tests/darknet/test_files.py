@@ -85,7 +85,7 @@ def test_any_extension_in_any_folder(tmp_path, names):
         ("pad=1", "dontload=1", "not supported"),
         ("pad=1", "pad=1\npad=0", "another value"),
         ("jitter=.3", "yolo_point=left_top", "unknown"),
-        ("jitter=.3", "nms_threshold=0.4", "NMSBoxes"),
+        ("jitter=.3", "nms_threshold=-1", "negative"),
         ("size=3", "size=three", "expected a number"),
         ("size=3", "size=2.5", "whole number"),
         ("size=3", "size=0", "whole number"),

@@ -7,6 +7,7 @@ import pytest
 
 import weldnn
 from tests.darknet.files import cfg, noise, weights
+from weldnn import dnn
 
 KEEP = "[dropout]"
 """A first layer that later ones can refer to the input by."""
@@ -277,6 +278,18 @@ def test_boxes_at_a_size_other_than_the_declared(device, layer, size, settings):
     expected = decode(x[..., ::2, ::2], np.array([[5.5, 6], [1, 2]]), size, **settings)
     assert 0 < np.count_nonzero(expected[..., 5:]) < expected[..., 5:].size
     check(y, expected)
+
+
+def test_suppression_inside_a_layer_is_a_tensor_of_its_own(device):
+    names = ["detection_out", "detection_out/nms"]
+    rows, suppressed = run(device, f"{REGION} softmax=1 thresh=0.1", noise(2, 16, 2, 3), outputs=names).values()
+    expected = rows.copy()
+    for picture in expected:
+        boxes = np.c_[picture[:, :2] - picture[:, 2:4] / 2, picture[:, 2:4]]
+        for scores in picture.T[5:]:
+            scores[~np.isin(np.arange(len(scores)), dnn.NMSBoxes(boxes, scores, 0, 0.4))] = 0
+    assert (expected != rows).any()
+    check(suppressed, expected)
 
 
 def test_a_huge_class_logit_leaves_its_box_finite(device):

@@ -86,12 +86,10 @@ def test_definitions_agree_with_opencv(data, name, tmp_path):
             assert_near(ours, theirs, key)
             continue
         np.testing.assert_allclose(ours[..., :5], theirs[..., :5], rtol=2e-3, atol=1e-4)
-        if key == "detection_out":  # OpenCV also suppresses overlapping boxes in a [region] layer.
-            assert (abs(ours - theirs)[..., 5:][theirs[..., 5:] > 0] < 1e-3).all()
-        else:
-            at_threshold = abs(np.maximum(ours, theirs) - 0.2) < 1e-3
-            assert ((abs(ours - theirs) < 1e-3) | at_threshold)[..., 5:].all()
-            assert 0.05 < np.mean(ours[..., 5:] > 0) < 0.95
+        at_threshold = abs(np.maximum(ours, theirs) - 0.2) < 1e-3
+        assert ((abs(ours - theirs) < 1e-3) | at_threshold)[..., 5:].all()
+        # The threshold of 0.6 in yolov2.cfg leaves no random score, so test_layers.py checks those of [region].
+        assert name == "yolov2" or 0.05 < np.mean(ours[..., 5:] > 0) < 0.95
 
 
 @pytest.mark.parametrize("name", DEFINITIONS)

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from tests.darknet.files import noise
+from tests.darknet.files import cfg, noise, seeded_weights
 
 
 def imread(data, name, mode="RGB"):
@@ -61,6 +61,21 @@ def yolo_model(dnn, data, target):
     found = [model.detect(frame, 0.4, 0.45), model.detect(frame, confThreshold=0.6), model.detect(frame, 0.999)]
     model.setNmsAcrossClasses(True)
     return found, model.detect(frame, 0.4, nmsThreshold=0.45)
+
+
+def region(dnn, data, target):
+    """OpenCV suppresses boxes inside YOLOv2's layer, until a DetectionModel takes the network."""
+    text = cfg(
+        "[convolutional] filters=16 size=1 activation=linear "
+        "[region] classes=3 num=2 anchors=3,2,2,4 softmax=1 thresh=.2"
+    )
+    buffers = (np.frombuffer(content, np.uint8) for content in (text, seeded_weights(text)))
+    net, frame = placed(dnn, dnn.readNetFromDarknet(*buffers), target), imread(data, "dog.jpg")
+    net.setInput(dnn.blobFromImage(frame, 1 / 255, (8, 6)))
+    suppressed = net.forward()
+    (rows,) = dnn.DetectionModel(net).setInputScale(1 / 255).predict(frame)
+    assert 0 < np.count_nonzero(suppressed[:, 5:]) < np.count_nonzero(rows[:, 5:])
+    return suppressed, rows, net.getUnconnectedOutLayersNames()
 
 
 def ssd(dnn, data, target):
@@ -150,4 +165,4 @@ def assigned_blobs(dnn, data, target):
     return net.forward(), net.getLayer("mix").blobs, net.getUnconnectedOutLayersNames()
 
 
-SCRIPTS = [yolo, yolo_model, ssd, mtcnn_pyramid, classifier, segmenter, keypoints, face_onnx, assigned_blobs]
+SCRIPTS = [yolo, yolo_model, region, ssd, mtcnn_pyramid, classifier, segmenter, keypoints, face_onnx, assigned_blobs]

@@ -62,6 +62,8 @@ class Catalog:
         graph = self.outline
         if self.format == "onnx":
             return tuple(sorted(graph.outputs))
+        if self.format == "darknet":
+            return tuple(graph.outputs)
         last = {graph.tensors.get(key): layer.name for layer in self.layers for key in layer.outputs}
         return tuple(
             sorted({last[value] for value in graph.outputs.values() if value in last}, key=self.ids.__getitem__)
@@ -93,6 +95,12 @@ class Catalog:
             if stem in self.ids and index.isdecimal() and int(index) < len(self.find(stem).outputs):
                 return (self.find(stem).outputs[int(index)],)
         return self.find(name).outputs or tuple(self.graph.inputs)
+
+    def stop_suppressing(self) -> None:
+        """Makes Darknet's detection layers give their boxes without OpenCV's suppression inside the layer."""
+        for layer in self.layers:
+            if layer.type == "Region":
+                layer.outputs = (layer.name,)
 
     def assign(self, layer: Layer, blobs: Sequence[Any]) -> None:
         if self.format == "onnx":

@@ -139,7 +139,11 @@ class KeypointsModel(Model):
 
 
 class DetectionModel(Model):
-    _across_classes = False
+    def __init__(self, model: Any = None, config: Any = None, *, network: Net | None = None) -> None:
+        super().__init__(model, config, network=network)
+        self._across_classes = False
+        if self._net._catalog.format == "darknet":
+            self._net._catalog.stop_suppressing()
 
     def setNmsAcrossClasses(self, value: bool) -> Self:
         self._across_classes = bool(value)

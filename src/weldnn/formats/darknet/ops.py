@@ -10,6 +10,8 @@ import numpy as np
 
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite
+from weldnn.graph.ops.detection import Suppress, TopK
+from weldnn.graph.ops.index import Gather
 from weldnn.graph.ops.resample import Take
 from weldnn.graph.ops.shape import Expand
 from weldnn.graph.types import INT32, require
@@ -60,6 +62,26 @@ class DecodeBoxes(Composite):
         scores = objectness * (b.softmax(b.map("where", is_class, raw, -math.inf)) if self.softmax else squashed)
         rows = b.map("where", is_class, b.map("where", scores > self.threshold, scores, 0), boxes)
         return b.reshape(rows, (batch, height * width * count, len(column)))
+
+
+@dataclass(frozen=True)
+class SuppressScores(Composite):
+    """Zeroes a decoded row's score for a class where a row with a better one overlaps it too much."""
+
+    overlap: float
+
+    def expand(self, b: Tracer, rows: Value) -> Value:
+        batch, count, columns = rows.shape
+        if columns == 5:
+            return rows
+        scores = b.transpose(b.slice(rows, 2, 5, None), (0, 2, 1))
+        ranked, order = b.apply_many(TopK(2, count), [scores], 2)
+        centres, reach = b.slice(rows, 2, 0, 2), b.slice(rows, 2, 2, 4) * 0.5
+        corners = b.reshape(b.concat([centres - reach, centres + reach], 2), (batch, 1, count, 4))
+        boxes = b.apply(Gather(2), corners, b.reshape(order, (*order.shape, 1)))
+        kept = b.map("where", b.apply(Suppress(self.overlap), boxes, ranked > 0), ranked, 0)
+        _, ranks = b.apply_many(TopK(2, count, largest=False), [b.cast(order, rows.dtype)], 2)
+        return b.concat([b.slice(rows, 2, 0, 5), b.transpose(b.apply(Gather(2), kept, ranks), (0, 2, 1))], 2)
 
 
 @dataclass(frozen=True)

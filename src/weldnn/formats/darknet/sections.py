@@ -247,8 +247,9 @@ def _anchors(s: Section) -> Array:
 
 
 def _decode(net: Network, s: Section, name: str, anchors: Array, picture: Value | None, **settings: Any) -> Value:
-    if s.number("nms_threshold", 0):
-        raise s.error("suppression inside the layer is not supported; remove this, and use NMSBoxes", "nms_threshold")
+    overlap = s.number("nms_threshold", 0.4 if s.kind == "region" else 0)
+    if overlap < 0:
+        raise s.error("the threshold must not be negative", "nms_threshold")
     with net.layer(f"permute_{net.index}", "Permute"):
         head = net.output(net.b.transpose(net.planes(net.previous()), (0, 2, 3, 1)))
     classes, channels = s.integer("classes", 20, least=0), net.shape(head)[3]
@@ -259,7 +260,11 @@ def _decode(net: Network, s: Section, name: str, anchors: Array, picture: Value 
     )
     with net.layer(name, "Region", [anchors.reshape(1, -1)], stored=False) as (flat,):
         pairs = tuple((width, height) for width, height in flat.reshape(-1, 2).tolist())
-        return net.output(net.b.apply(ops.DecodeBoxes(pairs, **settings), head, picture))
+        rows = net.output(net.b.apply(ops.DecodeBoxes(pairs, **settings), head, picture))
+        if overlap:  # OpenCV's layer goes on to suppress boxes, and Darknet's does not. Only `dnn` asks for this.
+            net.layers[-1].outputs = (f"{name}/nms",)
+            net.b.name(net.b.apply(ops.SuppressScores(overlap), rows), f"{name}/nms")
+        return rows
 
 
 @_section()
