@@ -18,7 +18,6 @@ from weldnn.graph.types import Unsupported, require
 
 if TYPE_CHECKING:
     from onnx import FunctionProto, NodeProto
-    from onnx.defs import OpSchema
 
 DEFINED = (
     "AffineGrid",
@@ -40,7 +39,7 @@ DEFINED = (
 _KINDS = {"INT": int, "FLOAT": float, "STRING": str, "INTS": Ints, "FLOATS": Floats}
 
 
-def _schema(op_type: str, opset: int) -> OpSchema:
+def _schema(op_type: str, opset: int) -> Any:
     import onnx
 
     require(opset <= onnx.defs.onnx_opset_version(), f"opset {opset} needs a newer onnx than {onnx.__version__}")

@@ -17,11 +17,19 @@ from weldnn.graph.types import BOOL, INT32, INT64, Array, Shape, normalize_axis,
 Reduction = Literal["none", "add", "mul", "max", "min"]
 
 
+def _checked(b: Tracer, indices: Value, size: int) -> Value:
+    """Constant indices are checked now, since a run would blame the input and lazy folding would name no node."""
+    require(indices.dtype.kind in "iu", f"indices must be integers, not {indices.dtype}")
+    if indices.constant:
+        picks = b.known(indices)
+        require(((picks >= -size) & (picks < size)).all(), f"{BAD_INDEX}, which has size {size}")
+    return indices
+
+
 @converts("Gather")
 def gather(b: Tracer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = normalize_axis(axis, x.rank)
-    require(indices.dtype.kind in "iu", f"indices must be integers, not {indices.dtype}")
-    if indices.constant:
+    if _checked(b, indices, x.shape[axis]).constant:
         y = _take(b, x, axis, b.known(indices).ravel().astype(INT64))
     else:
         y = b.apply(Gather(axis), x, along(b, indices, axis, x.rank))
@@ -29,9 +37,7 @@ def gather(b: Tracer, x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 def _take(b: Tracer, x: Value, axis: int, picks: Array) -> Value:
-    n = x.shape[axis]
-    require(((picks >= -n) & (picks < n)).all(), f"{BAD_INDEX}, which has size {n}")
-    picks = np.where(picks < 0, picks + n, picks)
+    picks = np.where(picks < 0, picks + x.shape[axis], picks)
     if not len(picks):
         return b.slice(x, axis, 0, 0)
     step = int(picks[1] - picks[0]) if len(picks) > 1 else 1
@@ -48,7 +54,7 @@ def gather_elements(b: Tracer, x: Value, indices: Value, *, axis: int = 0) -> Va
         if other != axis:
             require(n <= x.shape[other], f"the indices are larger than the data on axis {other}")
             x = b.slice(x, other, 0, n)
-    return b.apply(Gather(axis), x, indices)
+    return b.apply(Gather(axis), x, _checked(b, indices, x.shape[axis]))
 
 
 def _flat_indices(b: Tracer, indices: Value, sizes: Shape) -> Value:
@@ -72,7 +78,7 @@ def gather_nd(b: Tracer, x: Value, indices: Value, *, batch_dims: int = 0) -> Va
     flat = _flat_indices(b, indices, indexed)
     rows = b.reshape(x, (*x.shape[:batch_dims], math.prod(indexed), math.prod(rest)))
     picks = b.reshape(flat, (*flat.shape[:batch_dims], math.prod(flat.shape[batch_dims:]), 1))
-    y = b.apply(Gather(batch_dims), rows, picks)
+    y = b.apply(Gather(batch_dims), rows, _checked(b, picks, math.prod(indexed)))
     return b.reshape(y, y.shape[:batch_dims] + flat.shape[batch_dims:] + rest)
 
 
@@ -99,10 +105,8 @@ def scatter_nd(b: Tracer, x: Value, indices: Value, updates: Value, *, reduction
 def _scatter(b: Tracer, axis: int, reduction: str, x: Value, indices: Value, updates: Value) -> Value:
     if updates.type.size == 0:
         return x
-    if indices.constant:  # Folding is lazy, so a bad index would otherwise surface far from its node.
-        picks, n = b.known(indices), x.shape[axis]
-        require(((picks >= -n) & (picks < n)).all(), f"{BAD_INDEX}, which has size {n}")
-    return b.apply(Scatter(axis, "" if reduction == "none" else reduction), x, indices, updates)
+    op = Scatter(axis, "" if reduction == "none" else reduction)
+    return b.apply(op, x, _checked(b, indices, x.shape[axis]), updates)
 
 
 def true_positions(b: Tracer, mask: Value) -> Value:

@@ -1,6 +1,5 @@
 """Normalisation."""
 
-import functools
 from typing import Literal
 
 from weldnn.formats.onnx.ops.common import widened
@@ -8,9 +7,10 @@ from weldnn.formats.onnx.ops.reductions import p_norm
 from weldnn.formats.onnx.table import Ints, converts
 from weldnn.graph.core import Value
 from weldnn.graph.ops.reduce import Normalize
+from weldnn.graph.ops.response import LocalResponse
 from weldnn.graph.ops.shape import Repeat
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import FLOAT32, DType, normalize_axis, require
+from weldnn.graph.types import FLOAT32, DType, normalize_axis
 
 
 @converts("BatchNormalization")
@@ -108,10 +108,4 @@ def lp_norm(b: Tracer, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Val
 def local_response_norm(
     b: Tracer, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
-    require(size > 0, f"size must be positive, not {size}")
-    wide, channels = widened(b, x), x.shape[normalize_axis(1, x.rank)]
-    before, after = min((size - 1) // 2, channels), min(size // 2, channels)
-    padded = b.pad(wide, [(before, after) if axis == 1 else (0, 0) for axis in range(x.rank)])
-    neighbours = (b.slice(padded, 1, start, start + channels) for start in range(before + after + 1))
-    total = functools.reduce(Value.__add__, (v * v for v in neighbours))
-    return b.cast(wide * b.map("pow", total * (alpha / size) + bias, -beta), x.dtype)
+    return b.cast(b.apply(LocalResponse(size, alpha, beta, bias), widened(b, x)), x.dtype)

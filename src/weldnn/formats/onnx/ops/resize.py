@@ -1,6 +1,7 @@
 """Resize and Upsample."""
 
 import math
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -52,10 +53,18 @@ def _changed(x: Value, targets: Targets) -> Targets:
     return {axis: target for axis, target in targets.items() if target[0] and target != (x.shape[axis], 1)}
 
 
+def _positions(op: Resize, n: int, size: int, scale: float) -> Array:
+    """Floor and ceil see positions rounded to float32 as onnxruntime's are: on a whole number that picks the pixel."""
+    if op.mode != "nearest" or op.rounding not in ("floor", "ceil"):
+        return op.source_positions(n, size, scale)
+    if op.coordinates == "half_pixel_symmetric" and scale == size / n:
+        op = replace(op, coordinates="half_pixel")
+    shift = 0.5 if op.coordinates in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel") else 0
+    return (op.source_positions(n, size, float(np.float32(scale))) + shift).astype(np.float32).astype(float) - shift
+
+
 def _sample(b: Tracer, op: Resize, x: Value, sources: dict[int, tuple[Array, float]]) -> Value:
-    if op.mode == "nearest":  # A scale is a rounded float32, so ties are judged at that precision.
-        return op.sample(b, x, {axis: (at.astype(np.float32).astype(float), s) for axis, (at, s) in sources.items()})
-    if x.dtype.kind == "f":
+    if op.mode == "nearest" or x.dtype.kind == "f":
         return op.sample(b, x, sources)
     y, limits = op.sample(b, as_float(b, x), sources), np.iinfo(x.dtype)
     if op.mode == "cubic" or op.antialias:
@@ -67,11 +76,11 @@ def _sample(b: Tracer, op: Resize, x: Value, sources: dict[int, tuple[Array, flo
 def upsample(
     b: Tracer, x: Value, scales: Value, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest"
 ) -> Value:
-    sources = {}
+    op, sources = Resize(None, None, mode.removeprefix("bi"), "asymmetric", "floor"), {}
     for axis, (size, scale) in _changed(x, _by_scales(b, x, list(range(x.rank)), scales)).items():
-        at = np.arange(size) / scale
-        sources[axis] = np.ceil(at.astype(np.float32)) if mode == "nearest" and scale < 1 else at, scale
-    return _sample(b, Resize(mode=mode.removeprefix("bi"), rounding="floor"), x, sources)
+        at = _positions(op, x.shape[axis], size, scale)
+        sources[axis] = np.ceil(at) if mode == "nearest" and scale < 1 else at, scale
+    return _sample(b, op, x, sources)
 
 
 @converts("Resize", since=11)
@@ -105,7 +114,7 @@ def resize(
     changed = _changed(x, targets)
     if coordinate_transformation_mode == "tf_crop_and_resize":
         return _crop_and_resize(b, op, x, targets, roi, extrapolation_value)
-    return _sample(b, op, x, {a: (op.source_positions(x.shape[a], *t), t[1]) for a, t in changed.items()})
+    return _sample(b, op, x, {a: (_positions(op, x.shape[a], *t), t[1]) for a, t in changed.items()})
 
 
 def _crop_and_resize(b: Tracer, op: Resize, x: Value, targets: Targets, roi: Value | None, fill: float) -> Value:

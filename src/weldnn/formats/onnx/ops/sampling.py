@@ -164,7 +164,7 @@ def roi_align(
     centred = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else opset >= 16
     corners = [along(b, c * spatial_scale - 0.5 * centred, 0, 6) for c in unstack(b, as_float(b, rois), 1)]
     index, taps = along(b, b.cast(pictures, INT64), 0, 6), []
-    for axis, bins, start, end in (1, output_height, *corners[1::2]), (2, output_width, *corners[::2]):
+    for axis, bins, (start, end) in (1, output_height, corners[1::2]), (2, output_width, corners[::2]):
         extent = end - start if centred else b.map("max", end - start, 1)
         cells, *rest = _bin_taps(b, start, extent, bins, sampling_ratio, x.shape[axis + 1], axis)
         index = index * x.shape[axis + 1] + cells

@@ -1,0 +1,64 @@
+"""Which of ONNX's own node cases do not pass, and why.
+
+Refusals are stated by what a case contains, so that the lists hold for any version of onnx.
+"""
+
+import re
+
+from onnx import TensorProto
+
+UNSUPPORTED_OPERATORS = {
+    "loops": "Loop Scan LinearAttention LogCumSumExp",
+    "sequences and optionals": "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence ConcatFromSequence Optional OptionalGetElement OptionalHasElement",
+    "text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
+    "signal processing": "DFT STFT MelWeightMatrix",
+    "random numbers": "Bernoulli RandomUniformLike",
+    "integer convolutions and products": "ConvInteger MatMulInteger QLinearConv QLinearMatMul",
+    "bit packing": "BitCast DequantizePacked Pack Unpack",
+    "rare in vision models": "Col2Im CumProd Det ImageDecoder TensorScatter Unique",
+}
+SUPPORTED_TYPES = {
+    getattr(TensorProto, name)
+    for name in ["FLOAT16", "FLOAT", "DOUBLE", "BOOL", *(f"{u}INT{n}" for u in ("", "U") for n in (8, 16, 32, 64))]
+}
+REFUSED_BY_NAME = {  # The error's text, and the cases.
+    "training mode is not supported": r"training_dropout.*",
+    "only 1 can be computed": r"batchnorm_.*_training_mode",
+    "'mean' is not supported": r"scatter.*_mean.*",
+    "1 to 3 spatial axes": r"maxunpool_export_4d",
+}
+
+# These cases contradict onnxruntime, which weldnn follows. Each entry holds for the versions of onnx given.
+DISPUTED = {
+    "maxunpool_export_with_output_shape": lambda version: version < (1, 24),
+    "resize_downsample_scales_linear_align_corners": lambda version: version < (1, 24),
+    "resize_downsample_scales_cubic_align_corners": lambda version: version < (1, 24),
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": lambda version: version >= (1, 24),
+}
+
+# These ask for the logarithm of 1 - tiny with no absolute tolerance. weldnn's is right to the last bit of 1.
+ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_.*")
+
+
+def _nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
+
+
+def refusal(name, model):
+    """A pattern for the error that loading this case must raise, or None if it must load."""
+    nodes, ports = list(_nodes(model.graph)), [*model.graph.input, *model.graph.output]
+    unsupported = " ".join(UNSUPPORTED_OPERATORS.values()).split()
+    for node in nodes:
+        if node.domain or node.op_type in unsupported:
+            return rf"{node.op_type}\): "
+    if not all(port.type.HasField("tensor_type") for port in ports):
+        return "only tensors are supported"
+    types = {port.type.tensor_type.elem_type for port in ports}
+    types |= {a.i for node in nodes for a in node.attribute if (node.op_type, a.name) == ("Cast", "to")}
+    if not types <= SUPPORTED_TYPES:
+        return r"element type \w+ is not supported"
+    return next((error for error, names in REFUSED_BY_NAME.items() if re.fullmatch(names, name)), None)
