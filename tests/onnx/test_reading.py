@@ -156,6 +156,17 @@ def test_a_function_that_calls_itself_is_refused():
     assert "node 'y/t/y' (local.Twice): the function calls itself" in refusal(model)
 
 
+def test_calls_of_functions_are_limited(monkeypatch):
+    monkeypatch.setattr("weldnn.formats.onnx.nodes.MAX_CALLS", 3)
+    assert "more than 3 calls" in refusal(parse(FUNCTIONS, domains=["local"]))
+
+
+def test_names_that_are_not_utf8():
+    data = parse("g (float[2] in_) => (float[2] out_) { out_ = Neg(in_) }").SerializeToString().replace(b"_", b"\xe9")
+    results = weldnn.load(data, device="cpu").run({r"in\xe9": X})
+    assert results[r"out\xe9"].tolist() == [-1, 2]
+
+
 def test_a_half_precision_model(fast_device):
     model = parse(
         """g (float16[1,8,6,6] x, float16[8,8,3,3] w, float16[8] s) => (float16[1,8,4,4] y) {

@@ -9,7 +9,7 @@ from weldnn.errors import ModelError
 from weldnn.formats.layer import Layer
 from weldnn.formats.onnx import ops  # noqa: F401 (importing them fills the table)
 from weldnn.formats.onnx.nodes import Reader, Scope, node_name, standard_opset
-from weldnn.formats.onnx.protos import parse
+from weldnn.formats.onnx.protos import parse, text
 from weldnn.formats.onnx.tensors import Tensors, tensor_spec
 from weldnn.formats.source import Source
 from weldnn.graph.core import Graph
@@ -43,18 +43,18 @@ def read(model: Source | ModelProto) -> Graph:
                 scope.values[info.name] = reader.input(spec.name, spec.shape, spec.dtype)
             except Unsupported as reason:
                 scope.values[info.name] = reader.refuse(f"input '{info.name}'", reason)
-    outputs = dict(zip((info.name for info in graph.output), reader.read_graph(graph, scope), strict=True))
+    outputs = dict(zip((text(info.name) for info in graph.output), reader.read_graph(graph, scope), strict=True))
     for info in graph.output:
         if info.type.tensor_type.elem_type or info.type.WhichOneof("value") not in (None, "tensor_type"):
             try:
-                output_specs[info.name] = tensor_spec(info)
+                output_specs[text(info.name)] = tensor_spec(info)
             except Unsupported as reason:
                 reader.refuse(f"output '{info.name}'", reason)
     if reader.problems:
         raise ModelError("\n".join(reader.problems))
     for name, value in scope.values.items():
-        reader.name(value, name)
-    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        reader.name(value, text(name))
+    metadata = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     return replace(reader.build(outputs, metadata), output_specs=output_specs)
 
 
@@ -68,7 +68,7 @@ def layers(model: Source | ModelProto) -> list[Layer]:
         except Unsupported as reason:
             raise ModelError(f"{tensors.name}: node '{node_name(node)}' ({node.op_type}): {reason}") from None
         kind = _OPENCV_TYPES.get(node.op_type, node.op_type)
-        found.append(Layer(node_name(node), kind, tuple(filter(None, node.output)), blobs))
+        found.append(Layer(node_name(node), kind, tuple(text(name) for name in node.output if name), blobs))
     return found
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from weldnn.errors import ModelError
 from weldnn.formats.onnx import table
 from weldnn.formats.onnx.body import Body, If
-from weldnn.formats.onnx.protos import attribute_value, messages
+from weldnn.formats.onnx.protos import attribute_value, messages, text
 from weldnn.formats.onnx.tensors import Tensors
 from weldnn.graph.builder import Builder
 from weldnn.graph.core import Value
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 64
 """How deeply functions may call each other."""
+MAX_CALLS = 100_000
+"""How many calls of functions a model may make. A few nested functions can stand for any number."""
 
 
 def domain_of(message: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
@@ -35,7 +38,7 @@ def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
 
 def node_name(node: NodeProto) -> str:
     """Names are optional, so a node without one goes by its first output's."""
-    return node.name or next(filter(None, node.output), node.op_type)
+    return text(node.name or next(filter(None, node.output), node.op_type))
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Reader(Builder):
         super().__init__()
         self.tensors, self.problems = tensors, list[str]()
         self._functions = {(domain_of(f), f.name, f.overload): f for f in functions}
+        self._calls = 0
 
     def read_graph(self, graph: GraphProto, scope: Scope) -> list[Value]:
         """Adds the initializers and nodes to a scope that has the inputs, and gives the outputs."""
@@ -119,6 +123,9 @@ class Reader(Builder):
         given = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         protos = {name: attribute for name, attribute in given.items() if attribute is not None}
         if (key := (domain_of(node), node.op_type, node.overload)) in self._functions:
+            self._calls += 1
+            if self._calls > MAX_CALLS:
+                raise ModelError(f"{self.tensors.name}: its functions expand to more than {MAX_CALLS} calls")
             require(key not in scope.calls, "the function calls itself")
             require(len(scope.calls) < MAX_DEPTH, f"functions call each other more than {MAX_DEPTH} deep")
             caller = replace(scope, prefix=f"{scope.prefix}{node_name(node)}/", calls=(*scope.calls, key))
@@ -126,7 +133,7 @@ class Reader(Builder):
         require(not domain_of(node), "this operator is not supported")
         if scope.opset is None or scope.opset > table.NEWEST_OPSET:
             raise Unsupported(f"opset {scope.opset} is not supported: the newest is {table.NEWEST_OPSET}")
-        attributes = {name: self._attribute(attribute) for name, attribute in protos.items()}
+        attributes = {text(name): self._attribute(attribute) for name, attribute in protos.items()}
         if node.op_type == "Constant":
             return [self._constant(_constant_array(attributes))]
         if node.op_type == "If":

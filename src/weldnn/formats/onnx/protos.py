@@ -43,6 +43,11 @@ def parse(source: Source) -> ModelProto:
         raise ModelError(f"{source.name}: this is not an ONNX model, or it is cut short or damaged") from None
 
 
+def text(field: str | bytes) -> str:
+    """A string field. Protobuf gives bytes for one that is not UTF-8, as tools that use a local encoding write them."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
+
+
 def attribute_value(attribute: AttributeProto) -> Any:
     """A number, a string, a message, or a tuple of them."""
     kind = attribute.AttributeType.Name(attribute.type)
@@ -52,9 +57,9 @@ def attribute_value(attribute: AttributeProto) -> Any:
         case "FLOAT":
             return attribute.f
         case "STRING":
-            return attribute.s.decode(errors="replace")
+            return text(attribute.s)
         case "STRINGS":
-            return tuple(text.decode(errors="replace") for text in attribute.strings)
+            return tuple(map(text, attribute.strings))
         case "INTS" | "FLOATS" | "TENSORS" | "GRAPHS":
             return tuple(getattr(attribute, kind.lower()))
         case "TENSOR":

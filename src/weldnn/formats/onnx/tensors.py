@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from weldnn.errors import ModelError
-from weldnn.formats.onnx.protos import messages
+from weldnn.formats.onnx.protos import messages, text
 from weldnn.graph.types import FLOAT16, Array, DType, TensorSpec, Unsupported, require
 
 if TYPE_CHECKING:
@@ -46,9 +46,10 @@ def tensor_spec(info: ValueInfoProto) -> TensorSpec:
     require(kind, "it has no type")
     require(kind == "tensor_type", f"its type is {str(kind).removesuffix('_type')}, and only tensors are supported")
     tensor = info.type.tensor_type
-    sizes = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim]
+    dims = tensor.shape.dim
+    sizes = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else text(d.dim_param) for d in dims]
     shape = tuple(None if size in ("", "?") else size for size in sizes) if tensor.HasField("shape") else None
-    return TensorSpec(info.name, element_type(tensor.elem_type), shape)
+    return TensorSpec(text(info.name), element_type(tensor.elem_type), shape)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Tensors:
 
     def _bytes(self, tensor: TensorProto, dtype: DType, size: int) -> bytes:
         if tensor.data_location == tensor.EXTERNAL:
-            return self._external({entry.key: entry.value for entry in tensor.external_data}, size)
+            return self._external({entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}, size)
         if tensor.HasField("raw_data"):
             return tensor.raw_data
         field = _TYPES[tensor.data_type][1]

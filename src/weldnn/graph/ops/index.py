@@ -40,6 +40,8 @@ class Gather(OnAxis):
     A negative index counts from the end. One outside the axis is a fault.
     """
 
+    exact_inputs = (1,)
+
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         _check_type(x, indices)
         return x.with_shape(broadcast((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]), indices.shape))
@@ -63,6 +65,8 @@ class Scatter(OnAxis):
 
     combine: str = ""
     """The scalar function (add, mul, max or min) that joins an update to what is there. Without one the last wins."""
+
+    exact_inputs = (1,)
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         _check_type(x, indices)

@@ -54,13 +54,15 @@ def _changed(x: Value, targets: Targets) -> Targets:
 
 
 def _positions(op: Resize, n: int, size: int, scale: float) -> Array:
-    """Floor and ceil see positions rounded to float32 as onnxruntime's are: on a whole number that picks the pixel."""
-    if op.mode != "nearest" or op.rounding not in ("floor", "ceil"):
+    """Nearest positions are rounded as onnxruntime's are, in float32, since at a tie that picks the pixel."""
+    if op.mode != "nearest":
         return op.source_positions(n, size, scale)
     if op.coordinates == "half_pixel_symmetric" and scale == size / n:
         op = replace(op, coordinates="half_pixel")
     shift = 0.5 if op.coordinates in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel") else 0
-    return (op.source_positions(n, size, float(np.float32(scale))) + shift).astype(np.float32).astype(float) - shift
+    at = (op.source_positions(n, size, float(np.float32(scale))) + shift).astype(np.float32).astype(float) - shift
+    halfway = np.floor(at) + 0.5
+    return np.where(np.abs(at - halfway) <= 1e-6, halfway, at)
 
 
 def _sample(b: Tracer, op: Resize, x: Value, sources: dict[int, tuple[Array, float]]) -> Value:
