@@ -1,5 +1,6 @@
 """What a device offers to `Net`, and the choice of one."""
 
+import os
 import re
 import time
 import warnings
@@ -17,6 +18,11 @@ PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
 Timings = list[tuple[tuple[str, ...], float]]
 """For each step of a program, the layers that it computes and its seconds."""
+
+
+def isolating() -> bool:
+    """A test mode: each tensor has its own allocation, filled with NaN, in place of its part of the arena."""
+    return os.environ.get("WELDNN_ISOLATE") == "1"
 
 
 @dataclass(frozen=True)

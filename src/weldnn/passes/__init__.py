@@ -1,10 +1,31 @@
 """Graph to graph."""
 
+from collections.abc import Callable
+
 from weldnn.graph.core import Graph
-from weldnn.passes import fold
+from weldnn.graph.op import Op
+from weldnn.passes import decompose, fold, reshape_convs
+from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.rewrite import rewrite
 
 
 def simplify(graph: Graph) -> Graph:
     """What every device gains from."""
     return rewrite(graph, fold.RULES)
+
+
+def for_kernels(
+    graph: Graph, takes_epilogue: Callable[[Op], bool], observe: Callable[[str, Graph], None] | None = None
+) -> Graph:
+    """A concrete graph as the kernels run it. `observe` sees it after each pass."""
+    pipeline: dict[str, Callable[[Graph], Graph]] = {
+        "simplify": simplify,
+        "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
+        "decompose": lambda graph: rewrite(graph, decompose.RULES),
+        "fuse epilogues": lambda graph: fuse_epilogues(graph, takes_epilogue),
+    }
+    for name, step in pipeline.items():
+        graph = step(graph)
+        if observe:
+            observe(name, graph)
+    return graph

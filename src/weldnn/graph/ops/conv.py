@@ -35,7 +35,7 @@ class Conv(Primitive):
     window: Window
     groups: int = 1
     phases: Shape = ()
-    """With these, the filters are (*phases, K), and each window position yields a block of that many pixels."""
+    """With these, each window position yields a block of pixels, from filters (groups, *phases, K / groups)."""
 
     def bind(self, types: Sequence[TensorType]) -> Conv:
         x, w = types
@@ -58,8 +58,8 @@ class Conv(Primitive):
         if not self.phases:
             return y
         rank, channels = len(output), len(w) // math.prod(self.phases)
-        order = [0, rank + 1, *itertools.chain(*((rank + 2 + axis, 1 + axis) for axis in range(rank)))]
-        y = y.reshape(len(x), *self.phases, channels, *output).transpose(order)
+        order = [0, 1, rank + 2, *itertools.chain(*((rank + 3 + axis, 2 + axis) for axis in range(rank)))]
+        y = y.reshape(len(x), self.groups, *self.phases, channels // self.groups, *output).transpose(order)
         return y.reshape(len(x), channels, *np.multiply(output, self.phases))
 
     def _depthwise(self, taps: list[Array], w: Array, result: Array) -> None:

@@ -1,0 +1,53 @@
+"""Compiled kernels and tuning results on disk. Whatever goes wrong here costs only time."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+MOST_BYTES = 1 << 30
+_CHECKSUM = 32
+
+
+def folder() -> Path | None:
+    if given := os.environ.get("WELDNN_CACHE_DIR"):
+        return Path(given)
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "weldnn") if os.path.isabs(base) else None
+
+
+def read(kind: str, key: str) -> bytes | None:
+    if root := folder():
+        with contextlib.suppress(OSError):
+            stored = (root / f"{key}.{kind}").read_bytes()
+            if hashlib.sha256(stored[_CHECKSUM:]).digest() == stored[:_CHECKSUM]:
+                return stored[_CHECKSUM:]
+    return None
+
+
+def write(kind: str, key: str, data: bytes) -> None:
+    """Readers see the whole entry or none."""
+    if root := folder():
+        with contextlib.suppress(OSError):
+            root.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=root, suffix=".partial", delete=False) as file:
+                file.write(hashlib.sha256(data).digest() + data)
+            os.replace(file.name, root / f"{key}.{kind}")
+
+
+def trim(most: int = MOST_BYTES) -> int:
+    """Removes the entries that were used longest ago until the rest fit. Gives the bytes removed."""
+    entries, removed = [], 0
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(folder() or ""):
+            if entry.name.endswith((".kernel", ".tuning", ".partial")):
+                status = entry.stat()
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) - most
+    for _, size, path in sorted(entries):
+        if removed < excess:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+                removed += size
+    return removed

@@ -1,0 +1,48 @@
+"""The `cuda` device."""
+
+from weldnn.compiler import planner
+from weldnn.compiler.assemble import Choice
+from weldnn.compiler.backend import Options, isolating
+from weldnn.compiler.lowering import Lowered
+from weldnn.compiler.residents import Residents
+from weldnn.errors import DeviceError
+from weldnn.graph.core import Graph
+from weldnn.runtime.executable import Executable
+from weldnn.runtime.gpu import Gpu
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu, options: Options) -> None:
+        self.name = f"cuda:{gpu.index}" if gpu.index else "cuda"
+        self.options, self.residents = options, Residents(gpu)
+
+    def prepare(self, graph: Graph, tune: bool) -> Executable:
+        target = self.residents.target
+        lowered = planner.lower(graph, self.options, target)
+        choices = planner.untuned(lowered, target)
+        with self.residents.gpu:
+            if not tune:
+                return self.load(lowered, choices)
+            from weldnn.compiler.tune import Tuner
+
+            tuner = Tuner(self.residents)
+            executable = self.load(lowered, tuner.choose(lowered.work, choices))
+            tuner.schedule(executable)
+            return executable
+
+    def load(self, lowered: Lowered, choices: list[Choice]) -> Executable:
+        """A kernel that does not fit this GPU gives way to its task's next candidate."""
+        tried: list[set[object]] = [set() for _ in choices]
+        while True:
+            planned = planner.assemble(lowered, choices)
+            functions, failures = self.residents.functions(planned.plan.kernels)
+            if not failures:
+                constants = self.residents.constants(planned.packings)
+                return Executable(self.residents.stream, planned.plan, functions, constants, isolating())
+            for index, (work, launch) in enumerate(zip(lowered.work, planned.plan.launches, strict=True)):
+                if launch.kernel in failures:
+                    tried[index].add(choices[index].config)
+                    others = [c for c in work.task.configs(self.residents.target) if c not in tried[index]]
+                    if not others or "shared memory" not in failures[launch.kernel]:
+                        raise DeviceError(f"{work.where}: its kernel cannot be built: {failures[launch.kernel]}")
+                    choices[index] = Choice(others[0])

@@ -1,0 +1,186 @@
+"""A fused graph to tasks. Each operator's rule, in `rules`, says what its kernel needs; this module provides it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from weldnn.compiler.backend import Options
+from weldnn.compiler.placement import Placement, lanes_for
+from weldnn.compiler.precision import Precision, anchor_of
+from weldnn.errors import ModelError
+from weldnn.graph.core import Graph, Node, Value
+from weldnn.graph.op import Op, as_tuple
+from weldnn.graph.ops.fused import Fused
+from weldnn.graph.trace import Tracer
+from weldnn.graph.types import Array, Unsupported
+from weldnn.kernels.access import Epilogue, Frame
+from weldnn.kernels.call import Target, Task
+from weldnn.kernels.layout import channels_last
+from weldnn.kernels.pointwise import Pointwise, frame_for
+from weldnn.kernels.tensor import Packing, Storage, Tensor, element_of
+
+Rule = TypeVar("Rule", bound=Callable[..., None])
+
+_RULES: dict[type, Callable[..., None]] = {}
+_WITH_EPILOGUE: set[type] = set()
+
+
+def lowers(*kinds: type, epilogue: bool = True) -> Callable[[Rule], Rule]:
+    """Registers `rule(lowering, op, *inputs)`.
+
+    With `epilogue`, pointwise nodes fuse into the operator, and the rule writes through `Lowering.epilogue`. Without,
+    it writes to `Lowering.output` for each of `Lowering.node.outputs`.
+    """
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(kinds, rule))
+        _WITH_EPILOGUE.update(kinds if epilogue else ())
+        return rule
+
+    return register
+
+
+def takes_epilogue(op: Op) -> bool:
+    return type(op) in _WITH_EPILOGUE
+
+
+@dataclass(frozen=True)
+class Work:
+    """One launch, before its configuration is chosen."""
+
+    task: Task[Any]
+    names: tuple[str, ...]
+    label: str
+    where: str
+    """The node, as errors name it."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    work: list[Work]
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+class Lowering:
+    node: Node
+    """The node being lowered."""
+
+    def __init__(self, graph: Graph, options: Options, target: Target) -> None:
+        self.target, self.precision, self.users = target, Precision(graph, options), graph.users()
+        self.constants = Tracer()
+        """For rearranging weights, which it folds lazily."""
+        self._graph, self._placement = graph, Placement(graph, self.precision)
+        self._tensors: dict[Value, Tensor] = {}
+        self._copies: dict[tuple[Any, ...], Tensor] = {}
+        self._storages: dict[str, Storage] = {}
+        self._work: list[Work] = []
+
+    def run(self) -> Lowered:
+        graph, failures = self._graph, []
+        inputs = {name: Tensor.allocate("input", element_of(x.dtype), x.shape) for name, x in graph.inputs.items()}
+        self._tensors.update(zip(graph.inputs.values(), inputs.values(), strict=True))
+        for self.node in graph.nodes:
+            op, operands = anchor_of(self.node)
+            try:
+                if type(op) not in _RULES:
+                    raise Unsupported("it has no GPU kernel")
+                _RULES[type(op)](self, op, *operands)
+            except Unsupported as reason:
+                failures.append(f"{self.node.describe()}: {reason}")
+                self._tensors.update({v: Tensor.allocate("arena", "fp32", v.shape) for v in self.node.outputs})
+        if failures:
+            raise ModelError("\n".join(failures))
+        for name, value in graph.outputs.items():
+            self.node = Node(Op(), (), (), (name,))
+            self.copy(self.tensor(value), self._placement.outputs[name])
+        return Lowered(self._work, inputs, self._placement.outputs)
+
+    def emit(self, task: Task[Any], label: str = "") -> None:
+        self._work.append(Work(task, self.node.names, label or str(self.node.op), self.node.describe()))
+
+    def tensor(self, value: Value) -> Tensor:
+        """A value as it lies, in any layout."""
+        if value.constant:
+            return self.arranged(value, tuple(range(value.rank)))
+        return self._tensors[value]
+
+    def simple(self, value: Value) -> Tensor:
+        """A value with one stride for each axis."""
+        tensor = self.tensor(value)
+        return tensor if tensor.layout.simple else self.arranged(value, tensor.layout.order)
+
+    def arranged(self, value: Value, order: Iterable[int], element: str = "", lanes: int = 0) -> Tensor:
+        """A value dense in this order of axes and, if given, of this type and with these lanes. It is copied if need be."""
+        order = tuple(order)
+        if value.constant:
+            packing = Packing(value.constant, element or element_of(value.dtype), order, lanes)
+            tensor = Tensor.allocate("constant", packing.element, value.shape, order, lanes)
+            return replace(
+                tensor, storage=self._storages.setdefault(packing.key, replace(tensor.storage, packing=packing))
+            )
+        source = self._tensors[value]
+        target = Tensor.allocate("arena", element or source.element, value.shape, order, lanes)
+        if (source.element, source.layout, source.lanes) == (target.element, target.layout, target.lanes):
+            return source
+        key = value, target.element, target.layout, target.lanes
+        if key not in self._copies:
+            self._copies[key] = target
+            self.copy(source, target)
+        return self._copies[key]
+
+    def channels_last(self, value: Value, element: str = "", least: int = 1) -> Tensor:
+        """A value with one stride for each axis and its channels side by side, in aligned runs of `least` or more."""
+        if not value.constant:
+            x = self._tensors[value]
+            adjacent = x.layout.simple and (x.shape[1] == 1 or x.layout.strides[1] == 1)
+            if adjacent and element in ("", x.element) and x.layout.alignment(1) % least == x.width % least == 0:
+                return x
+        return self.arranged(value, channels_last(value.rank), element, lanes_for(value.shape[1]))
+
+    def scratch(self, element: str, shape: tuple[int, ...]) -> Tensor:
+        """A dense tensor that passes between the launches of one node."""
+        return Tensor.allocate("arena", element, shape)
+
+    def output(self, value: Value, order: Iterable[int] | None = None, padded: bool = False) -> Tensor:
+        """Where to write a result. It has one stride for each axis, but not always the order that is asked for."""
+        tensor = self._placement.place(value, tuple(range(value.rank) if order is None else order), padded)
+        self._tensors[value] = tensor
+        return tensor
+
+    def alias(self, value: Value, tensor: Tensor) -> None:
+        self._tensors[value] = tensor
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        if (source.storage, source.layout) != (target.storage, target.layout) and target.storage.nbytes:
+            frame = frame_for([target], [source])
+            self.emit(Pointwise(Epilogue(frame, 0, (source,), (), ((0, target),))), "copy")
+
+    def epilogue(self, frame: Frame | None, order: Iterable[int], padded: bool = False) -> Epilogue:
+        """The current node's epilogue, with its results placed. Without a frame, the one that suits their layouts.
+
+        A kernel that asks for `padded` results has the channels as its columns, and covers `Epilogue.width` of them.
+        """
+        node, order = self.node, tuple(order)
+        assert isinstance(node.op, Fused)
+        outputs = [self.output(value, order, padded) for value in node.outputs]
+        operands = [self._operand(value, outputs[0], frame) for value in node.inputs[node.op.arity :]]
+        frame = frame or frame_for(outputs, [x for x in operands if isinstance(x, Tensor)])
+        anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
+        values = len(as_tuple(anchor.infer(*(value.type for value in inputs)))) if anchor else 0
+        return Epilogue(
+            frame, values, tuple(operands), node.op.steps, tuple(zip(node.op.results, outputs, strict=True))
+        )
+
+    def _operand(self, value: Value, output: Tensor, frame: Frame | None) -> Tensor | Array:
+        if not value.constant:
+            return self.simple(value) if frame and frame.split else self.tensor(value)
+        if value.type.size == 1:
+            element_of(value.dtype)
+            return value.constant.array
+        rank = len(output.shape)
+        whole = self.constants.reshape(self.constants.wrap(value.constant), (1,) * (rank - value.rank) + value.shape)
+        lanes = output.lanes if output.lanes and whole.shape[1] > 1 else 0
+        return self.arranged(whole, output.layout.order, lanes=lanes)

@@ -1,0 +1,68 @@
+"""Where each result is written: into a model's output or a concatenation where it can, and else into the arena."""
+
+from dataclasses import replace
+
+from weldnn.compiler.precision import Precision
+from weldnn.graph.core import Graph, Node, Value
+from weldnn.graph.ops.shape import Concat, Reshape, Transpose
+from weldnn.kernels.tensor import Contents, Tensor, element_of
+
+LANES = 8
+"""Channels are padded to a multiple of this, which makes 16 bytes in half precision."""
+
+
+def lanes_for(channels: int) -> int:
+    return -(-channels // LANES) * LANES if channels > LANES // 2 else 0
+
+
+def part_of(whole: Tensor, node: Node, index: int) -> Tensor | None:
+    """The slice of a concatenation that holds one of its inputs."""
+    assert isinstance(node.op, Concat)
+    sizes = [value.shape[node.op.axis] for value in node.inputs[: index + 1]]
+    layout = whole.layout.slice(node.op.axis, range(sum(sizes[:-1]), sum(sizes)))
+    return layout and replace(whole, layout=layout, lanes=0, contents=Contents())
+
+
+class Placement:
+    def __init__(self, graph: Graph, precision: Precision) -> None:
+        self._precision, self._users = precision, graph.users()
+        self.outputs = {
+            name: Tensor.allocate("output", element_of(value.dtype), value.shape)
+            for name, value in graph.outputs.items()
+        }
+        self._placed = {v: self.outputs[name] for name, v in graph.outputs.items() if len(self._users[v]) == 1}
+        self._destination: dict[Value, Node] = {}
+        for node in reversed(graph.nodes):
+            if isinstance(node.op, Concat):
+                self._destination.update(dict.fromkeys(node.inputs, node))
+            elif isinstance(node.op, Reshape | Transpose) and len(self._users[node.inputs[0]]) == 1:
+                if node.outputs[0] in self._destination or node.outputs[0] in self._placed:
+                    self._destination[node.inputs[0]] = node
+
+    def place(self, value: Value, order: tuple[int, ...], padded: bool = False) -> Tensor:
+        """The tensor that a result goes to. The producer would like this order of axes, and with `padded` fills lanes."""
+        if value not in self._placed:
+            element = self._precision.stored(value)
+            lanes = lanes_for(value.shape[1]) if padded and order[-1:] == (1,) else 0
+            inside = self._inside_another(value, order)
+            if inside and len(self._users[value]) > 1:  # Its other readers must find it as good as a tensor of its own.
+                width = value.shape[order[-1]]
+                good = inside.element == element and inside.layout.alignment(order[-1]) == LANES and width % LANES == 0
+                inside = inside if good else None
+            self._placed[value] = inside or Tensor.allocate("arena", element, value.shape, order, lanes)
+        return self._placed[value]
+
+    def _inside_another(self, value: Value, order: tuple[int, ...]) -> Tensor | None:
+        node = self._destination.get(value)
+        if node is None:
+            return None
+        result = node.outputs[0]
+        if isinstance(node.op, Concat):
+            return part_of(self.place(result, order), node, node.inputs.index(value))
+        if isinstance(node.op, Transpose):
+            back = [node.op.order.index(axis) for axis in range(value.rank)]
+            whole = self.place(result, tuple(back[axis] for axis in order))
+            return whole.view(whole.layout.transpose(back))
+        whole = self.place(result, tuple(range(result.rank)))
+        layout = whole.layout.reshape(value.shape)
+        return whole.view(layout) if layout and layout.simple else None

@@ -1,0 +1,54 @@
+"""A concrete graph to a plan. Nothing here needs a GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from weldnn.compiler import rules  # noqa: F401
+from weldnn.compiler.assemble import Assembly, Choice
+from weldnn.compiler.backend import Options
+from weldnn.compiler.lowering import Lowered, Lowering, takes_epilogue
+from weldnn.errors import ModelError
+from weldnn.graph.core import Graph
+from weldnn.graph.types import Unsupported
+from weldnn.kernels.call import Target
+from weldnn.kernels.tensor import Packing
+from weldnn.passes import for_kernels
+from weldnn.plan.plan import Plan, Schedule
+
+DEFAULT_SCHEDULE = Schedule.OVERLAP | Schedule.RELEASE_EARLY | Schedule.PREFETCH | Schedule.BACKWARDS
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    packings: dict[str, Packing]
+    """The contents of the plan's constants, by key."""
+
+
+def lower(
+    graph: Graph, options: Options, target: Target, observe: Callable[[str, Graph], None] | None = None
+) -> Lowered:
+    try:
+        return Lowering(for_kernels(graph, takes_epilogue, observe), options, target).run()
+    except Unsupported as reason:
+        raise ModelError(f"the model's inputs or outputs cannot be used: {reason}") from None
+
+
+def untuned(lowered: Lowered, target: Target) -> list[Choice]:
+    return [Choice(work.task.untuned(target)) for work in lowered.work]
+
+
+def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
+    assembly = Assembly()
+    for work, choice in zip(lowered.work, choices, strict=True):
+        assembly.add(work, choice)
+    return Planned(scheduled(assembly.finish(lowered.inputs, lowered.outputs), DEFAULT_SCHEDULE), assembly.packings)
+
+
+def scheduled(plan: Plan, schedule: int) -> Plan:
+    """The plan with these flags on every launch; but with `BACKWARDS`, each goes against its latest producer."""
+    flags: list[int] = []
+    for launch in plan.launches:
+        turn = launch.after and not flags[launch.after[-1]] & Schedule.BACKWARDS
+        flags.append(int(schedule) if turn else int(schedule) & ~int(Schedule.BACKWARDS))
+    return replace(plan, launches=tuple(replace(one, schedule=f) for one, f in zip(plan.launches, flags, strict=True)))

@@ -1,0 +1,49 @@
+"""The kernels and weights that a network has on its GPU. Plans share them, and they go with the last plan to use them."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
+
+from weldnn.compiler.build import build
+from weldnn.kernels.call import Target
+from weldnn.kernels.tensor import Packing
+from weldnn.plan.kernel import Kernel
+from weldnn.runtime.gpu import Gpu
+from weldnn.runtime.graph import Function
+from weldnn.runtime.memory import Allocation, Stream
+
+
+class Residents:
+    """The context must be current for its methods."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.stream = gpu, Stream(gpu)
+        self.target = Target(gpu.arch, gpu.processors, gpu.shared_memory)
+        self._functions: WeakValueDictionary[Kernel, Function] = WeakValueDictionary()
+        self._constants: WeakValueDictionary[str, Allocation] = WeakValueDictionary()
+
+    def functions(
+        self, kernels: Iterable[Kernel], advance: Callable[[], None] = lambda: None
+    ) -> tuple[dict[Kernel, Function], dict[Kernel, str]]:
+        """The kernels that can run here, and for the others, why not."""
+        found = {kernel: self._functions.get(kernel) for kernel in kernels}
+        functions, failures = {kernel: function for kernel, function in found.items() if function}, {}
+        for kernel, binary in build(
+            (kernel for kernel in found if kernel not in functions), self.gpu.arch, advance
+        ).items():
+            if isinstance(binary, str):
+                failures[kernel] = binary
+            elif binary.shared > self.gpu.shared_memory:
+                failures[kernel] = f"it needs {binary.shared} bytes of shared memory"
+            else:
+                functions[kernel] = self._functions[kernel] = Function(self.gpu, kernel.name, binary)
+        return functions, failures
+
+    def constants(self, packings: Mapping[str, Packing]) -> dict[str, Allocation]:
+        constants = {key: allocation for key in packings if (allocation := self._constants.get(key))}
+        if missing := [key for key in packings if key not in constants]:
+            with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+                for key, array in zip(missing, pool.map(lambda key: packings[key].array(), missing), strict=True):
+                    constants[key] = self._constants[key] = Allocation.of(self.stream, array)
+        return constants

@@ -1,0 +1,31 @@
+"""Reductions, softmax and normalisation."""
+
+from weldnn.compiler.lowering import Lowering, lowers
+from weldnn.graph.core import Value
+from weldnn.graph.ops.fused import Moments
+from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax
+from weldnn.kernels.access import Frame, Reader
+from weldnn.kernels.reduce import Reduction
+from weldnn.kernels.rowwise import Rowwise
+
+
+def _groups(low: Lowering, x: Value, axes: tuple[int, ...]) -> tuple[Reader, tuple[int, ...]]:
+    """x with a row for each group, following its own order of axes."""
+    tensor = low.tensor(x)
+    order = tensor.layout.order
+    kept, reduced = (tuple(axis for axis in order if (axis in axes) == wanted) for wanted in (False, True))
+    return Reader(tensor, Frame(x.shape, kept, reduced)), order
+
+
+@lowers(Reduce, Moments)
+def reduce(low: Lowering, op: Reduce | Moments, x: Value) -> None:
+    reader, _ = _groups(low, x, op.axes if isinstance(op, Reduce) else op.of.axes)
+    rows = reader.frame.rows
+    out = low.epilogue(Frame(low.node.outputs[0].shape, rows, ()), reader.frame.columns + rows)
+    low.emit(Reduction(op.kind if isinstance(op, Reduce) else op.of, reader, out))
+
+
+@lowers(Softmax, Normalize)
+def rowwise(low: Lowering, op: Softmax | Normalize, x: Value) -> None:
+    reader, order = _groups(low, x, op.axes)
+    low.emit(Rowwise(op, reader, low.epilogue(reader.frame, order)))

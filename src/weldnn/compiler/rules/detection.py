@@ -1,0 +1,45 @@
+"""Ranking, suppressing boxes and cutting them out of maps."""
+
+from weldnn.compiler.lowering import Lowering, lowers
+from weldnn.compiler.rules.pooling import pixel_epilogue
+from weldnn.graph.core import Value
+from weldnn.graph.ops.detection import Suppress, TopK
+from weldnn.graph.ops.regions import CropAndResize, FromBoxes, RoiPool
+from weldnn.kernels.access import Epilogue, Frame, Reader
+from weldnn.kernels.call import cdiv, power_of_two
+from weldnn.kernels.ranking import GROUP, RUN, MergeRuns, Runs, SortRuns, key_element
+from weldnn.kernels.regions import Cutting
+from weldnn.kernels.suppress import Suppression
+
+
+@lowers(TopK)
+def top_k(low: Lowering, op: TopK, x: Value) -> None:
+    order = (*(axis for axis in range(x.rank) if axis != op.axis), op.axis)
+    source, length = Reader(low.tensor(x), Frame.of(x.shape, order)), x.shape[op.axis]
+
+    def result(span: int) -> Runs | Epilogue:
+        if span >= length:
+            return low.epilogue(Frame.of(low.node.outputs[0].shape, order), range(x.rank))
+        shape = source.frame.height, cdiv(length, span), min(op.k, span)
+        keys = low.scratch(key_element(source.tensor.element), shape)
+        return Runs(keys, low.scratch("i32" if length < 1 << 31 else "i64", shape), span)
+
+    span = min(RUN, power_of_two(length))
+    runs = result(span)
+    low.emit(SortRuns(source, op.k, runs, span, op.largest))
+    while isinstance(runs, Runs):
+        merged = result(runs.span * GROUP)
+        low.emit(MergeRuns(source, op.k, merged, runs), f"{op}: merge")
+        runs = merged
+
+
+@lowers(Suppress)
+def suppress(low: Lowering, op: Suppress, boxes: Value, candidates: Value) -> None:
+    order = tuple(range(candidates.rank))
+    dense = low.arranged(boxes, range(boxes.rank), "fp32")
+    low.emit(Suppression(op, dense, low.tensor(candidates), low.epilogue(Frame.of(candidates.shape, order), order)))
+
+
+@lowers(RoiPool, CropAndResize)
+def cut(low: Lowering, op: FromBoxes, x: Value, boxes: Value) -> None:
+    low.emit(Cutting(op, low.channels_last(x), low.arranged(boxes, range(2), "fp32"), pixel_epilogue(low)))

@@ -1,0 +1,91 @@
+"""Views, concatenation, resampling and purely pointwise work."""
+
+from collections.abc import Sequence
+
+from weldnn.compiler.lowering import Lowering, lowers
+from weldnn.compiler.placement import part_of
+from weldnn.compiler.precision import anchor_of
+from weldnn.graph.core import Value
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.fused import ConvSum
+from weldnn.graph.ops.pool import Pool
+from weldnn.graph.ops.resample import Interpolate, Take
+from weldnn.graph.ops.shape import Concat, Expand, Pad, Repeat, Reshape, Slice, Transpose, View
+from weldnn.kernels.access import Frame
+from weldnn.kernels.call import Aligned, Size
+from weldnn.kernels.layout import Layout, channels_last
+from weldnn.kernels.pointwise import Pointwise
+from weldnn.kernels.resample import Axis, Resample
+
+
+def preferred_order(low: Lowering, like: Sequence[Value]) -> tuple[int, ...]:
+    """Channels last if a window reads the node's result, and else as the first of these that has its rank."""
+    result = low.node.outputs[0]
+    readers = [anchor_of(user) for value in low.node.outputs for user in low.users[value] if user]
+    if any(isinstance(op, Conv | ConvSum | Pool) and inputs[0] in low.node.outputs for op, inputs in readers):
+        return channels_last(result.rank)
+    for value in like:
+        if value.rank == result.rank and not value.constant:
+            return low.tensor(value).layout.order
+    return tuple(range(result.rank))
+
+
+@lowers(type(None))
+def pointwise(low: Lowering, op: None) -> None:
+    largest_first = sorted(low.node.inputs, key=lambda value: -value.type.size)
+    low.emit(Pointwise(low.epilogue(None, preferred_order(low, largest_first), padded=True)))
+
+
+def _viewed(op: View, layout: Layout, result: Value) -> Layout | None:
+    match op:
+        case Transpose():
+            return layout.transpose(op.order)
+        case Slice():
+            return layout.slice(op.axis, op.picks(layout.shape))
+        case Expand():
+            return layout.broadcast(result.shape)
+        case Repeat():
+            return layout.repeat(op.factors)
+    return layout.reshape(result.shape)
+
+
+@lowers(Reshape, Transpose, Slice, Expand, Repeat, epilogue=False)
+def view(low: Lowering, op: View, x: Value) -> None:
+    (result,), source = low.node.outputs, low.tensor(x)
+    if (layout := _viewed(op, source.layout, result)) is None:
+        source = low.arranged(x, range(x.rank) if isinstance(op, Reshape) else source.layout.order)
+        layout = _viewed(op, source.layout, result)
+    assert layout is not None
+    low.alias(result, source.view(layout))
+
+
+@lowers(Concat, epilogue=False)
+def concat(low: Lowering, op: Concat, *parts: Value) -> None:
+    whole = low.output(low.node.outputs[0], preferred_order(low, [part for part in parts if part.type.size]))
+    for index, value in enumerate(parts):
+        if value.type.size:
+            source, target = low.tensor(value), part_of(whole, low.node, index)
+            assert target is not None
+            low.copy(source, target)
+            whole.contents.parts += source.contents, target.contents
+
+
+@lowers(Pad, Take, Interpolate)
+def resample(low: Lowering, op: Pad | Take | Interpolate, x: Value, *tables: Value) -> None:
+    source, shape = low.simple(x), low.node.outputs[0].shape
+    order = preferred_order(low, [x])
+    out = low.epilogue(Frame.of(shape, order), order, padded=True)
+    axes = []
+    for axis in order:
+        size, pitch = Aligned if axis == order[-1] else Size, source.layout.strides[axis]
+        entry = Axis(size(shape[axis]), size(x.shape[axis]), 1 if pitch == 1 else Aligned(pitch))
+        if isinstance(op, Pad):
+            entry = entry._replace(kind="shift", shift=size(op.pads[axis][0])) if any(op.pads[axis]) else entry
+        elif axis in op.axes:
+            positions, *weights = tables[op.axes.index(axis) :: len(op.axes)]
+            entry = entry._replace(kind="table", positions=low.arranged(positions, range(positions.rank)))
+            if weights:
+                entry = entry._replace(kind="weighted", weights=low.tensor(weights[0]), taps=positions.shape[1])
+        axes.append(entry)
+    fill = op.value if isinstance(op, Pad) else op.fill if isinstance(op, Take) else 0
+    low.emit(Resample(source, tuple(axes), float(fill) if x.dtype.kind == "f" else int(fill), out))

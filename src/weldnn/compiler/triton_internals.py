@@ -1,0 +1,192 @@
+"""Every use of Triton's compiler and interpreter internals, for releases 3.6 to 3.8."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import itertools
+import linecache
+import re
+import threading
+import types
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from weldnn.kernels.codegen import HEADER
+from weldnn.plan.kernel import Binary, Fixed, Generated, Group, Kernel, Parameter, Variable
+
+exclusive = threading.RLock()
+"""Interpreting patches `triton.language`, so nothing may compile in this process meanwhile."""
+
+
+@functools.cache
+def function_of(name: str) -> triton.JITFunction:
+    module, _, function = name.partition(":")
+    return getattr(importlib.import_module(f"weldnn.kernels.{module}"), function)
+
+
+@functools.lru_cache(maxsize=512)
+def _generated(source: str) -> types.ModuleType:
+    """Triton reads a function's text through `linecache`, so that is where the source goes."""
+    module = types.ModuleType(f"generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    text, filename = HEADER + source, f"<weldnn {module.__name__}>"
+    linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
+    exec(compile(text, filename, "exec"), module.__dict__)
+    return module
+
+
+def _texts(function: triton.JITFunction) -> frozenset[str]:
+    """The source of a function and of all of weldnn's that it uses."""
+    texts, scope = {function.src}, function.fn.__globals__
+    names = function.fn.__code__.co_names
+    modules = [scope[name] for name in names if isinstance(scope.get(name), types.ModuleType)]
+    for used in [scope.get(name) for name in names] + [vars(module).get(name) for module in modules for name in names]:
+        if isinstance(used, triton.JITFunction) and used is not function and used.__module__.startswith("weldnn"):
+            texts |= _texts(used)
+        elif isinstance(used, tl.constexpr):
+            texts.add(repr(used))
+    return frozenset(texts)
+
+
+@functools.cache
+def _code_digest(name: str, used: frozenset[str]) -> str:
+    texts = _texts(function_of(name)).union(*(_texts(function_of(other)) for other in used))
+    return hashlib.sha256("".join([triton.__version__, *sorted(texts)]).encode()).hexdigest()
+
+
+def kernel_key(kernel: Kernel, arch: int) -> str:
+    """Changes with anything that changes the compiled code."""
+    used = {f"scalar:{name}" for name in re.findall(r"scalar\.(\w+)", kernel.source)}
+    code = _code_digest(kernel.function, frozenset(used | {"intrinsics:narrow", "intrinsics:widen"}))
+    return hashlib.sha256(f"{arch} {code} {kernel!r}".encode()).hexdigest()[:40]
+
+
+@functools.cache
+def _named(fields: tuple[str, ...]) -> Callable[..., tuple[Any, ...]]:
+    return namedtuple("_".join(fields), fields)  # type: ignore[misc]
+
+
+def _nest(parameter: Parameter, leaf: Callable[[Any, tuple[int, ...]], Any], path: tuple[int, ...] = ()) -> Any:
+    """Tuples shaped like a group, of what `leaf` makes of each parameter and its path."""
+    if not isinstance(parameter, Group):
+        return leaf(parameter, path)
+    items = [_nest(item, leaf, (*path, index)) for index, item in enumerate(parameter.items)]
+    return _named(parameter.fields)(*items) if parameter.fields and path else tuple(items)
+
+
+def _constant(kernel: Kernel, parameter: Fixed | Generated) -> Any:
+    return parameter.value if isinstance(parameter, Fixed) else getattr(_generated(kernel.source), parameter.name)
+
+
+def compile_stages(kernel: Kernel, arch: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each stage's output, such as "ptx" and "cubin", and the metadata. Triton's own cache on disk is left out."""
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler.compiler import ASTSource, make_backend
+
+    constants, promises = {}, {}
+
+    def describe(parameter: Variable | Fixed | Generated, path: tuple[int, ...]) -> str:
+        if not isinstance(parameter, Variable):
+            constants[path] = _constant(kernel, parameter)
+            return "constexpr"
+        if parameter.multiple > 1:
+            promises[path] = [["tt.divisibility", parameter.multiple]]
+        return parameter.type
+
+    signature = dict(zip(kernel.parameters.fields, _nest(kernel.parameters, describe), strict=True))
+    source, target = (
+        ASTSource(function_of(kernel.function), signature, constants, promises),
+        GPUTarget("cuda", arch, 32),
+    )
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options(
+        {"num_warps": kernel.warps, "num_stages": kernel.stages, "sanitize_overflow": False}
+    )
+    stages: dict[str, Callable[..., Any]] = {}
+    backend.add_stages(stages, options, source.language)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    module = source.make_ir(
+        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+    )
+    outputs, metadata = {}, {"target": target, **options.__dict__}
+    for name, stage in stages.items():
+        outputs[name] = module = stage(module, metadata)
+    return outputs, metadata
+
+
+def compile_kernel(kernel: Kernel, arch: int) -> Binary:
+    outputs, metadata = compile_stages(kernel, arch)
+    assert not metadata.get("global_scratch_size"), "the runtime passes no scratch memory of Triton's own"
+    descriptors = tuple((entry["swizzle"], *entry["block_size"]) for entry in metadata.get("tensordesc_meta") or ())
+    return Binary(bytes(outputs["cubin"]), 32 * metadata["num_warps"], metadata["shared"], descriptors)
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Inside, calling a Triton function interprets it."""
+    from triton.runtime import interpreter
+
+    def call(function: triton.JITFunction, *arguments: Any, **keywords: Any) -> Any:
+        return _rewritten(function.fn)(*arguments, **keywords)
+
+    with exclusive, np.errstate(all="ignore"):
+        scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        try:
+            scope.set_attr(triton.JITFunction, "__call__", call)
+            scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+            # Releases differ in whether these two let NaN through. Kernels ask for that wherever it matters.
+            for name, function in ("create_maxnumf", np.maximum), ("create_minnumf", np.minimum):
+                scope.set_attr(interpreter.InterpreterBuilder, name, _binary(function))
+            yield
+        finally:
+            scope.restore()
+
+
+def _binary(function: np.ufunc) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.binary_op(a, b, function)
+
+
+@functools.lru_cache(maxsize=2048)
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    from triton.runtime.interpreter import FunctionRewriter
+
+    return FunctionRewriter(function).rewrite_ast()
+
+
+def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> None:
+    """Runs a launch on host memory, inside `interpreting`. A pointer is an address; a descriptor adds shape and strides."""
+    from triton.runtime import interpreter
+
+    def tensor(type: str, value: Any) -> tl.tensor:
+        dtype = tl.str_to_ty(type, None)
+        stored = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}.get(type, np.uint64)
+        return tl.tensor(interpreter.TensorHandle(np.array([value], stored), dtype), dtype)
+
+    def argument(parameter: Variable | Fixed | Generated, path: tuple[int, ...]) -> Any:
+        if not isinstance(parameter, Variable):
+            return _constant(kernel, parameter)
+        value = next(remaining)
+        if found := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", parameter.type):
+            address, shape, strides = value
+            return interpreter.interpreter_semantic.make_tensor_descriptor(
+                tensor("*" + found[1], address),
+                [tensor("i32", n) for n in shape],
+                [*(tensor("i64", n) for n in strides[:-1]), tl.constexpr(1)],
+                [tl.constexpr(int(n)) for n in found[2].split(",")],
+            )
+        assert parameter.multiple == 1 or value % parameter.multiple == 0, f"{kernel.name}: a promise is broken"
+        return tensor(parameter.type, value)
+
+    remaining, function = iter(values), _rewritten(function_of(kernel.function).fn)
+    arguments = _nest(kernel.parameters, argument)
+    interpreter.interpreter_builder.set_grid_dim(*grid)
+    for index in itertools.product(*map(range, grid)):
+        interpreter.interpreter_builder.set_grid_idx(*index)
+        function(*arguments)

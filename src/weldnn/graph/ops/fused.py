@@ -1,0 +1,94 @@
+"""Operators that only the passes make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from weldnn.graph.op import Primitive, as_tuple
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.pointwise import Cast, Map
+from weldnn.graph.ops.reduce import Normalize
+from weldnn.graph.types import FLOAT32, Array, TensorType
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Map | Cast
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fused(Primitive):
+    """An anchor, or none, and an epilogue of pointwise steps on tensors of one shape: the work of one launch.
+
+    The first `arity` inputs are the anchor's. Steps and results refer to registers, which are numbered through the
+    anchor's outputs, the other inputs and the steps' own results.
+    """
+
+    anchor: Primitive | None
+    arity: int
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    def registers(self, inputs: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+        """Every register, where `apply(op, *operands)` gives an operator's results."""
+        registers = [*(as_tuple(apply(self.anchor, *inputs[: self.arity])) if self.anchor else ())]
+        registers += inputs[self.arity :]
+        for step in self.steps:
+            registers.append(apply(step.op, *(registers[index] for index in step.operands)))
+        return registers
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        registers = self.registers(inputs, lambda op, *types: op.infer(*types))
+        return tuple(registers[index] for index in self.results)
+
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        floats = np.result_type(FLOAT32, *(x.dtype for x in inputs if x.dtype.kind == "f"))
+
+        def apply(op: Primitive, *operands: Array) -> Any:
+            result: Any = op.reference(*operands)
+            return result.astype(floats) if isinstance(op, Cast) and op.dtype.kind == "f" else result
+
+        registers = self.registers(inputs, apply)
+        return tuple(registers[index] for index in self.results)
+
+    def __str__(self) -> str:
+        steps = f"[{', '.join(str(step.op) for step in self.steps)}]" if self.steps else ""
+        return f"{self.anchor or 'pointwise'} {steps}".strip()
+
+
+@dataclass(frozen=True)
+class ConvSum(Primitive):
+    """The sum of two convolutions, as one with the depth of both. The inputs are x, w, x, w."""
+
+    first: Conv
+    second: Conv
+
+    def infer(self, x: TensorType, w: TensorType, *second: TensorType) -> TensorType:
+        return self.first.infer(x, w)
+
+    def reference(self, x: Array, w: Array, *second: Array) -> Array:
+        return self.first.reference(x, w) + self.second.reference(*second)
+
+    def __str__(self) -> str:
+        return f"{self.first} + {self.second}"
+
+
+@dataclass(frozen=True)
+class Moments(Primitive):
+    """A normalisation's statistics, in float32. Applying them is pointwise."""
+
+    of: Normalize
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        return (TensorType(FLOAT32, self.of.reduced(x).shape),) * 3
+
+    def reference(self, x: Array) -> tuple[Array, ...]:
+        return self.of.statistics(x)
+
+    def __str__(self) -> str:
+        return f"moments over {list(self.of.axes)}"

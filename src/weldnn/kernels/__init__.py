@@ -1,0 +1,1 @@
+"""Triton kernels, one family a file, each beside its candidate configurations."""

@@ -1,0 +1,126 @@
+"""How a kernel family describes its launches.
+
+A `Task` is one launch's work. It offers configurations, and gives the `Call` for each. Among a call's arguments,
+numbers, strings and None are compiled in, tuples (named or not, but without None) nest, a `Tensor` is a pointer that is
+read, a `Reader` or an `Epilogue` is generated code with what it needs, and the classes here stand for the rest.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from weldnn.graph.types import Shape
+from weldnn.kernels.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: int = 90
+    processors: int = 132
+    shared_memory: int = 227 << 10
+    interpreted: bool = False
+    """The interpreter pays for each program and loop step, and little for a tile's size."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """An integer that is passed at launch, so that a new shape needs no new kernel. Tuning compiles it in."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class Aligned(Size):
+    """A size or stride that sets the width of loads, so the kernel is told which of 1, 2, 4 and 8 divides it."""
+
+
+@dataclass(frozen=True)
+class Real:
+    """A float32 that is passed at launch."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Written:
+    """A pointer to a tensor that the kernel writes."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A pointer to memory that is this launch's alone and starts undefined."""
+
+    element: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Counters:
+    """A pointer to int32 zeros, which the kernel must leave as zeros."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A pointer to an int32. Storing 1 there makes the run raise `InputError` with this reason."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A tensor descriptor, through which the bulk copy engine reads boxes of a tensor; outside it, zeros."""
+
+    tensor: Tensor
+    shape: Shape
+    strides: Shape
+    box: Shape
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Any
+    """A Triton kernel. Its first parameter is `schedule`, which is not among the arguments."""
+    grid: Shape
+    arguments: dict[str, Any]
+    warps: int = 4
+    stages: int = 1
+
+
+Config = TypeVar("Config")
+
+
+class Task(ABC, Generic[Config]):
+    """Subclasses are frozen dataclasses. A configuration is a named tuple of plain data."""
+
+    tunable: ClassVar[bool] = True
+    """Whether the tuner may run it on random numbers, if its inputs are all floats."""
+
+    @abstractmethod
+    def configs(self, target: Target) -> Sequence[Config]:
+        """The candidates, with the one to use untuned first."""
+
+    @abstractmethod
+    def call(self, config: Config) -> Call: ...
+
+    def untuned(self, target: Target) -> Config:
+        return self.configs(target)[0]
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+
+def cdiv(n: int, divisor: int) -> int:
+    return -(-n // divisor)
+
+
+def power_of_two(n: int) -> int:
+    """The least that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,133 @@
+"""Writes the Triton source of readers and epilogues."""
+
+import math
+from typing import Any
+
+from weldnn.graph.ops.fused import Step
+from weldnn.graph.ops.pointwise import Cast
+from weldnn.graph.types import Array, DType
+from weldnn.kernels import scalar
+from weldnn.kernels.access import Epilogue, Frame, Reader
+from weldnn.kernels.call import Aligned, Size, Written
+from weldnn.kernels.layout import Modes
+from weldnn.kernels.tensor import FLOATS, Tensor
+from weldnn.plan.kernel import Generated
+
+HEADER = """\
+import triton
+import triton.language as tl
+from weldnn.kernels import scalar
+from weldnn.kernels.intrinsics import narrow, widen
+"""
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
+"""Written in place, which compiles faster than a call."""
+
+
+def register_type(dtype: DType) -> str:
+    return {"f": "tl.float32", "b": "tl.int1"}.get(dtype.kind, f"tl.{dtype}")
+
+
+class Code:
+    """The functions for one argument of a kernel. That argument is `items`: the functions, then what they index."""
+
+    def __init__(self, name: str, what: Reader | Epilogue) -> None:
+        self.source = ""
+        self.items: list[Any] = []
+        if isinstance(what, Reader):
+            self._reader(name, what)
+        else:
+            self._epilogue(name, what)
+
+    def _reader(self, name: str, reader: Reader) -> None:
+        self.items += Generated(f"{name}_read"), reader.tensor
+        rows, columns = self._offsets(reader.tensor, reader.frame)
+        address = f"a[1] + ({rows or '0 * m'}) + ({columns or '0 * c'})"
+        self._function(f"{name}_read(a, m, c, rows, columns)", [f"return tl.load({address}, rows & columns, 0)"])
+
+    def _epilogue(self, name: str, epilogue: Epilogue) -> None:
+        self.items += Generated(f"{name}_fetch"), Generated(f"{name}_finish")
+        loads, lines = list[str](), [f"r{index} = values[{index}]" for index in range(epilogue.values)]
+        for operand in epilogue.operands:
+            if isinstance(operand, Tensor):
+                value = _unpacked(f"operands[{len(loads)}]", operand.element)
+                loads.append(self._load(operand, epilogue))
+            else:
+                value = _literal(operand)
+            lines.append(f"r{len(lines)} = {value}")
+        rough = all(tensor.element in ("fp16", "bf16") for _, tensor in epilogue.outputs)
+        for step in epilogue.steps:
+            lines.append(f"r{len(lines)} = {_step(step, rough)}")
+        lines += [self._store(f"r{register}", tensor, epilogue) for register, tensor in epilogue.outputs]
+        self._function(f"{name}_fetch(a, m, c, rows, columns)", [f"return ({', '.join(loads or ['rows'])},)"])
+        self._function(f"{name}_finish(a, values, operands, m, c, rows, columns)", lines)
+
+    def _load(self, tensor: Tensor, epilogue: Epilogue) -> str:
+        rows, columns = self._offsets(tensor, epilogue.frame)
+        terms = [f"({term})" for term in (rows, columns) if term] or ["tl.zeros((1, 1), tl.int32)"]
+        masks = ["rows"] * bool(rows) + [self._column_mask(tensor, epilogue)] * bool(columns)
+        return f"tl.load({' + '.join([self._item(tensor), *terms])}, {' & '.join(masks) or None})"
+
+    def _store(self, value: str, tensor: Tensor, epilogue: Epilogue) -> str:
+        rows, columns = self._offsets(tensor, epilogue.frame)
+        if tensor.lanes:
+            columns = "c"
+            value = f"tl.where(c < {self._item(Size(epilogue.frame.width))}, {value}, 0)"
+        if tensor.element in FLOATS:
+            value = f"narrow({value}, {tensor.element!r})"
+        address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + ({columns or '0 * c'})"
+        return f"tl.store({address}, {value}, rows & {self._column_mask(tensor, epilogue)})"
+
+    def _column_mask(self, tensor: Tensor, epilogue: Epilogue) -> str:
+        frame = epilogue.frame
+        has_lanes = tensor.lanes and frame.by_channel and len(tensor.shape) == len(frame.shape)
+        width = tensor.lanes if has_lanes else frame.width
+        return "columns" if width >= epilogue.width else f"(columns & (c < {self._item(Aligned(width))}))"
+
+    def _offsets(self, tensor: Tensor, frame: Frame) -> tuple[str, str]:
+        rows, columns = frame.modes(tensor.layout)
+        return self._offset("m", rows), self._offset("c", columns)
+
+    def _offset(self, index: str, modes: Modes) -> str:
+        terms = []
+        for position, (size, stride) in enumerate(modes):
+            if stride:
+                inner = math.prod(mode.size for mode in modes[position + 1 :])
+                term = index if inner == 1 else f"{index} // {self._item(Aligned(inner))}"
+                term += f" % {self._item(Aligned(size))}" if position else ""
+                terms.append(term if stride == 1 else f"{term} * {self._item(Aligned(stride))}")
+        return " + ".join(terms)
+
+    def _item(self, item: Any) -> str:
+        self.items.append(item)
+        return f"a[{len(self.items) - 1}]"
+
+    def _function(self, signature: str, lines: list[str]) -> None:
+        self.source += f"\n@triton.jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _unpacked(loaded: str, element: str) -> str:
+    if element in ("fp16", "bf16"):
+        return f"widen({loaded})"
+    return f"{loaded} != 0" if element == "bool" else loaded
+
+
+def _literal(number: Array) -> str:
+    value = number.item()
+    text = repr(value) if math.isfinite(value) else f"float('{value}')"
+    return f"tl.full((1, 1), {text}, {register_type(number.dtype)})"
+
+
+def _step(step: Step, rough: bool) -> str:
+    operands = [f"r{register}" for register in step.operands]
+    if isinstance(step.op, Cast):
+        if step.op.dtype.kind == "b":
+            return f"{operands[0]} != 0"
+        converted = f"{operands[0]}.to({register_type(step.op.dtype)})"
+        return f"widen(narrow({converted}, 'fp16'))" if step.op.dtype == "float16" else converted
+    function = step.op.function
+    if function in _OPERATORS:
+        return f" {_OPERATORS[function]} ".join(operands)
+    if rough and hasattr(scalar, f"rough_{function}"):
+        function = f"rough_{function}"
+    return f"scalar.{function}({', '.join(operands)})"

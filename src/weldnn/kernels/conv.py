@@ -1,0 +1,217 @@
+"""Convolution in one to three dimensions as an implicit matrix product: pixels by filters, over taps and channels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weldnn.kernels import conv_boxes
+from weldnn.kernels.access import fetch, finish
+from weldnn.kernels.call import Aligned, Call, Counters, Scratch, Size, Target, Task, cdiv
+from weldnn.kernels.conv_problem import ConvConfig, ConvProblem, Operand
+from weldnn.kernels.conv_search import candidates, untuned
+from weldnn.kernels.intrinsics import arrives_last, dot, prefetch, program, release, wait
+from weldnn.kernels.tensor import Tensor
+from weldnn.kernels.window import Axis, origins, shifts, window_axes
+
+
+class Source(NamedTuple):
+    """An `Operand` as the kernel takes it."""
+
+    x: Tensor
+    w: Tensor
+    kilobytes: Size
+    """Of the weights."""
+    picture: Size
+    """The stride between pictures; with no axes, between pixels."""
+    axes: tuple[Axis, ...]
+    channels: Size
+    taps: int
+    padded: bool
+    whole: bool
+    """Whether each step of the loop lies within one tap."""
+    ragged: bool
+    """Whether the loop's last steps run past the depth."""
+
+
+@triton.jit
+def _locate(source: tl.tuple, m: tl.tensor) -> tl.tuple:
+    """Where each pixel's window starts, and a bit for each tap of each axis that lies in the padding."""
+    picture, starts = origins(m, source.axes)
+    start = picture * source.picture
+    outside = tl.zeros(m.shape, tl.int32)
+    for i in tl.static_range(len(starts)):
+        start += starts[i] * source.axes[i].pitch
+        if source.padded:
+            for tap in tl.static_range(source.axes[i].taps - 1, -1, -1):
+                at = (starts[i] + tap * source.axes[i].dilation).to(tl.uint32)
+                outside = (outside << 1) | (at >= source.axes[i].size).to(tl.int32)
+    return start, outside
+
+
+@triton.jit
+def _tap(source: tl.tuple, tap: tl.tensor) -> tl.tuple:
+    """A tap's offset from its window's start, and its bits among those of `_locate`."""
+    places = shifts(tap, source.axes)
+    offset = tap * 0
+    bits = tap * 0
+    for i in tl.static_range(len(places)):
+        offset += places[i] * (source.axes[i].dilation * source.axes[i].pitch)
+        if source.padded:
+            bits = (bits << source.axes[i].taps) | (1 << places[i])
+    return offset, bits
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    source: tl.tuple,
+    located: tl.tuple,
+    group: tl.tensor,
+    n: tl.tensor,
+    BK: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ELEMENT: tl.constexpr,
+) -> tl.tensor:
+    depth = source.taps * source.channels
+    steps = (depth + BK * SPLIT - 1) // (BK * SPLIT)
+    pixels = source.x + group * source.channels + located[0]
+    filters = source.w + n * depth
+    for j in range(steps):
+        step = (j + tl.program_id(1) * steps if SPLIT > 1 else j) + group * 0
+        k = step * BK + tl.arange(0, BK)
+        if source.taps == 1:
+            offset, bits = k[None, :], -1
+        elif source.whole:
+            per_tap = source.channels // BK
+            offset, bits = _tap(source, step // per_tap)
+            offset += (step % per_tap * BK + tl.arange(0, BK))[None, :]
+        else:
+            offset, bits = _tap(source, k[None, :] // source.channels)
+            offset += k[None, :] % source.channels
+        if source.padded and source.ragged:
+            a = tl.load(pixels + offset, ((located[1] & bits) == 0) & (k[None, :] < depth), 0.0)
+        elif source.padded:
+            a = tl.load(pixels + offset, (located[1] & bits) == 0, 0.0)
+        elif source.ragged:
+            a = tl.load(pixels + offset, k[None, :] < depth, 0.0)
+        else:
+            a = tl.load(pixels + offset)
+        if source.ragged:
+            b = tl.load(filters + k[:, None], k[:, None] < depth, 0.0)
+        else:
+            b = tl.load(filters + k[:, None])
+        total = dot(a, b, total, ELEMENT)
+    return total
+
+
+@triton.jit
+def conv(
+    schedule: tl.tensor,
+    sources: tl.tuple,
+    out: tl.tuple,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    pixels: int,
+    filters: int,
+    width: int,
+    groups: int,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    SPLIT: tl.constexpr,
+    EARLY: tl.constexpr,
+    ELEMENT: tl.constexpr,
+) -> None:
+    """`filters` and `width`, which adds the output's lanes, count within one group."""
+    index = program(schedule)
+    across = (width + BN - 1) // BN
+    group = index // across % groups
+    m = (index // (across * groups) * BM + tl.arange(0, BM))[:, None]
+    n = (index % across * BN + tl.arange(0, BN))[None, :]
+    c, rows, columns = group * width + n, m < pixels, n < width
+    # Rows and columns past the edge repeat the last one, so that loads need no mask for them.
+    n = group * filters + tl.minimum(n, filters - 1)
+    located = ()
+    for i in tl.static_range(len(sources)):
+        prefetch(schedule, sources[i].w, sources[i].kilobytes)
+        located = located + (_locate(sources[i], tl.minimum(m, pixels - 1)),)
+    wait(schedule)
+    if EARLY:
+        operands = fetch(out, m, c, rows, columns)
+    total = tl.zeros((BM, BN), tl.float32)
+    for i in tl.static_range(len(sources)):
+        total = _accumulate(total, sources[i], located[i], group, n, BK, SPLIT, ELEMENT)
+    release(schedule)
+
+    last = True
+    if SPLIT > 1:
+        parts = partials + index * (SPLIT * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
+        tl.store(parts + tl.program_id(1) * (BM * BN), total, rows)
+        last = arrives_last(counters + index, SPLIT)
+    if last:
+        if SPLIT > 1:
+            total = tl.load(parts, rows, cache_modifier=".cg")
+            for part in tl.static_range(1, SPLIT):
+                total += tl.load(parts + part * (BM * BN), rows, cache_modifier=".cg")
+        if EARLY:
+            finish(out, (total,), operands, m, c, rows, columns)
+        else:
+            finish(out, (total,), fetch(out, m, c, rows, columns), m, c, rows, columns)
+
+
+def _source(operand: Operand, config: ConvConfig) -> Source:
+    x, flat = operand.x, operand.pixel_pitch
+    return Source(
+        x=x,
+        w=operand.w,
+        kilobytes=Size(operand.kilobytes),
+        picture=Aligned(x.layout.strides[0] if flat is None else flat),
+        axes=window_axes(operand.window, x.shape[2:], x.layout.strides[2:], False) if flat is None else (),
+        channels=Aligned(operand.channels),
+        taps=operand.window.taps,
+        padded=any(map(any, operand.window.pads)),
+        whole=operand.window.taps == 1 or operand.channels % config.depth == 0,
+        ragged=operand.depth % (config.depth * config.split) != 0,
+    )
+
+
+@dataclass(frozen=True)
+class Convolution(Task[ConvConfig]):
+    problem: ConvProblem
+
+    def configs(self, target: Target) -> Sequence[ConvConfig]:
+        return candidates(self.problem, target)
+
+    def untuned(self, target: Target) -> ConvConfig:
+        return untuned(self.problem, target)
+
+    def call(self, config: ConvConfig) -> Call:
+        p = self.problem
+        if config.box:
+            return conv_boxes.call(p, config)
+        tiles = cdiv(p.pixels, config.rows) * cdiv(p.width, config.columns) * p.groups
+        split = config.split > 1
+        arguments = {
+            "sources": tuple(_source(operand, config) for operand in p.operands),
+            "out": p.out,
+            "partials": Scratch("fp32", tiles * config.split * config.rows * config.columns) if split else None,
+            "counters": Counters(tiles) if split else None,
+            "pixels": Aligned(p.pixels) if p.stores_along_pixels else Size(p.pixels),
+            "filters": Size(p.filters),
+            "width": Aligned(p.width),
+            "groups": Size(p.groups) if p.groups > 1 else 1,
+            "BM": config.rows,
+            "BN": config.columns,
+            "BK": config.depth,
+            "SPLIT": config.split,
+            "EARLY": config.early,
+            "ELEMENT": p.element,
+        }
+        return Call(conv, (tiles, config.split), arguments, config.warps, config.stages)
+
+    @property
+    def flops(self) -> int:
+        return self.problem.flops

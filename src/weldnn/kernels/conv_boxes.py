@@ -1,0 +1,182 @@
+"""Convolution through the bulk copy engine (compute capability 9.0 and later).
+
+A tile is a box of pixels. Each tap reads that box shifted, and the engine supplies the padding's zeros.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weldnn.kernels.access import fetch, finish
+from weldnn.kernels.call import Aligned, Boxes, Call, Size, cdiv
+from weldnn.kernels.conv_problem import ConvConfig, ConvProblem, Operand
+from weldnn.kernels.intrinsics import BACKWARDS, dot, prefetch, release, wait
+from weldnn.kernels.tensor import Tensor
+from weldnn.kernels.window import shifts
+
+
+class Reach(NamedTuple):
+    pad: Size | int
+    dilation: Size | int
+    taps: int
+
+
+class Source(NamedTuple):
+    x: Boxes
+    w: Boxes
+    weights: Tensor
+    kilobytes: Size
+    axes: tuple[Reach, ...]
+    """The batch comes first."""
+    channels: Size
+    taps: int
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, source: tl.tuple, corner: tl.tuple, n: tl.tensor, BK: tl.constexpr, ELEMENT: tl.constexpr
+) -> tl.tensor:
+    per_tap = (source.channels + BK - 1) // BK
+    for step in range(source.taps * per_tap):
+        tap = step // per_tap if source.taps > 1 else step * 0
+        channel = (step - tap * per_tap) * BK
+        places = shifts(tap, source.axes)
+        at = ()
+        for i in tl.static_range(len(corner)):
+            at = at + (corner[i] + places[i] * source.axes[i].dilation - source.axes[i].pad,)
+        # Past the last channel the input reads as zeros, so it does no harm that the weights run into the next tap.
+        a = source.x.load(at + (channel,)).reshape(total.shape[0], BK)
+        total = dot(a, source.w.load([n, tap * source.channels + channel]).T, total, ELEMENT)
+    return total
+
+
+@triton.jit
+def _tile(
+    index: tl.tensor,
+    schedule: tl.tensor,
+    sources: tl.tuple,
+    out: tl.tuple,
+    sizes: tl.tuple,
+    box: tl.tuple,
+    tiles: int,
+    width: int,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    EARLY: tl.constexpr,
+    ELEMENT: tl.constexpr,
+) -> None:
+    index = tl.where((schedule & BACKWARDS) != 0, tiles - 1 - index, index) & 0x7FFFFFFF
+    across = (width + BN - 1) // BN
+    n, index = index % across * BN, index // across
+    c = (n + tl.arange(0, BN))[None, :]
+    within = tl.arange(0, BM)[:, None]
+    m, rows, pitch, corner = within * 0, within >= 0, 1, ()
+    for i in tl.static_range(len(box) - 1, -1, -1):
+        along = (sizes[i] + box[i] - 1) // box[i]
+        corner = ((index % along if i > 0 else index) * box[i],) + corner
+        at = corner[0] + within % box[i]
+        m, rows = m + at * pitch, rows & (at < sizes[i])
+        index, within, pitch = index // along, within // box[i], pitch * sizes[i]
+    if EARLY:
+        operands = fetch(out, m, c, rows, c < width)
+    total = tl.zeros((BM, BN), tl.float32)
+    for i in tl.static_range(len(sources)):
+        total = _accumulate(total, sources[i], corner, n, BK, ELEMENT)
+    if not EARLY:
+        operands = fetch(out, m, c, rows, c < width)
+    finish(out, (total,), operands, m, c, rows, c < width)
+
+
+@triton.jit
+def conv_boxes(
+    schedule: tl.tensor,
+    sources: tl.tuple,
+    out: tl.tuple,
+    sizes: tl.tuple,
+    box: tl.tuple,
+    tiles: int,
+    width: int,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    RESIDENT: tl.constexpr,
+    EARLY: tl.constexpr,
+    ELEMENT: tl.constexpr,
+) -> None:
+    for i in tl.static_range(len(sources)):
+        prefetch(schedule, sources[i].weights, sources[i].kilobytes)
+    wait(schedule)
+    if RESIDENT:
+        for index in tl.range(tl.program_id(0), tiles, RESIDENT, flatten=True):
+            _tile(index, schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, ELEMENT)
+    else:
+        _tile(tl.program_id(0), schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, ELEMENT)
+    release(schedule)
+
+
+def suits(problem: ConvProblem) -> bool:
+    def operand_suits(operand: Operand) -> bool:
+        aligned = operand.x.layout.alignment(1) == 8 and operand.channels % 8 == 0
+        steps = zip(operand.window.strides, operand.window.size, operand.window.pads, strict=True)
+        # A stride can be folded into the descriptor only where no tap or padding lies between the pixels read.
+        dense = all(stride == 1 or (taps == 1 and not any(pads)) for stride, taps, pads in steps)
+        strided = all(stride > 0 for stride, n in zip(operand.x.layout.strides, operand.x.shape, strict=True) if n > 1)
+        return aligned and dense and strided and operand.channels >= 16
+
+    tensors = [*problem.out.tensors, *(operand.x for operand in problem.operands)]
+    small = all(tensor.storage.nbytes < 1 << 31 for tensor in tensors)
+    return problem.groups == 1 and problem.element != "fp32" and small and all(map(operand_suits, problem.operands))
+
+
+def sizes(problem: ConvProblem) -> tuple[int, ...]:
+    """What the boxes tile: the output's pictures and spatial axes, or all its pixels in a row."""
+    if all(operand.pixel_pitch is not None for operand in problem.operands):
+        return (problem.pixels,)
+    first = problem.operands[0]
+    return (first.x.shape[0], *first.window.output(first.x.shape[2:]))
+
+
+def _source(operand: Operand, config: ConvConfig, pixels: int) -> Source:
+    x, w, window = operand.x, operand.w, operand.window
+    axes = [Reach(0, 1, 1)]
+    if len(config.box) == 1:
+        shape, strides = [pixels], [operand.pixel_pitch or 0]
+    else:
+        steps = (1, *window.strides)
+        shape = [cdiv(n, step) for n, step in zip((x.shape[0], *x.shape[2:]), steps, strict=True)]
+        pitches = (x.layout.strides[0], *x.layout.strides[2:])
+        strides = [pitch * step or operand.channels for pitch, step in zip(pitches, steps, strict=True)]
+        reaches = zip(window.pads, window.dilations, window.size, strict=True)
+        axes += [Reach(Size(pads[0]), Size(dilation), taps) for pads, dilation, taps in reaches]
+    return Source(
+        x=Boxes(x, (*shape, operand.channels), (*strides, 1), (*config.box, config.depth)),
+        w=Boxes(w, (w.shape[0], operand.depth), (operand.depth, 1), (config.columns, config.depth)),
+        weights=w,
+        kilobytes=Size(operand.kilobytes),
+        axes=tuple(axes),
+        channels=Aligned(operand.channels),
+        taps=window.taps,
+    )
+
+
+def call(problem: ConvProblem, config: ConvConfig) -> Call:
+    extents = sizes(problem)
+    tiles = math.prod(map(cdiv, extents, config.box)) * cdiv(problem.width, config.columns)
+    arguments = {
+        "sources": tuple(_source(operand, config, problem.pixels) for operand in problem.operands),
+        "out": problem.out,
+        "sizes": tuple(map(Size, extents)),
+        "box": config.box,
+        "tiles": Size(tiles),
+        "width": Aligned(problem.width),
+        "BM": config.rows,
+        "BN": config.columns,
+        "BK": config.depth,
+        "RESIDENT": config.resident,
+        "EARLY": config.early,
+        "ELEMENT": problem.element,
+    }
+    return Call(conv_boxes, (min(config.resident or tiles, tiles),), arguments, config.warps, config.stages)

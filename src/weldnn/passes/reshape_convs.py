@@ -1,0 +1,117 @@
+"""Rewrites that give convolutions shapes that suit the tensor cores."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from weldnn.graph.core import Value
+from weldnn.graph.op import Op
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.fused import ConvSum
+from weldnn.graph.ops.pointwise import Map
+from weldnn.graph.ops.shape import Repeat
+from weldnn.graph.window import Window
+from weldnn.passes.decompose import MOST_PADDED_TAPS, take
+from weldnn.passes.rewrite import Rewriter, operands, producer
+
+
+def _plain(op: Op, inputs: tuple[Value, ...]) -> Conv | None:
+    if isinstance(op, Conv) and op.groups == 1 and not op.phases and inputs[1].constant:
+        return op if max(op.window.dilations) == 1 else None
+    return None
+
+
+def _by_phase(b: Rewriter, w: Value, tables: list[np.ndarray]) -> Value:
+    """Filters (*phases, K) from a (phases, taps, terms) table for each axis: a new tap is the sum of its terms' taps."""
+    rank = len(tables)
+    picked = take(b, w, {2 + axis: table.ravel() for axis, table in enumerate(tables)})
+    picked = b.reshape(picked, (*w.shape[:2], *(n for table in tables for n in table.shape)))
+    summed = b.reduce(picked, "sum", range(4, 4 + 3 * rank, 3), keepdims=False)
+    filters = b.transpose(summed, (*range(2, 2 + 2 * rank, 2), 0, 1, *range(3, 3 + 2 * rank, 2)))
+    return b.reshape(filters, (-1, *filters.shape[rank + 1 :]))
+
+
+def conv_of_upsampled(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """A convolution of repeated pixels works on the small picture, with a set of filters for each phase."""
+    if not (conv := _plain(op, inputs)) or not (found := producer(inputs[0], Repeat)):
+        return None
+    repeat, (x,) = found
+    window, factors = conv.window, repeat.factors[2:]
+    keeps_size = all(sum(pads) == size - 1 for pads, size in zip(window.pads, window.size, strict=True))
+    if repeat.factors[:2] != (1, 1) or max(window.strides) > 1 or not keeps_size or window.taps == 1:
+        return None
+    tables, pads = [], []
+    for size, (before, _), factor in zip(window.size, window.pads, factors, strict=True):
+        shifts = np.arange(-before // factor, (factor + size - 2 - before) // factor + 1)
+        taps = shifts[:, None] * factor + np.arange(factor) + before - np.arange(factor)[:, None, None]
+        tables.append(np.where((taps >= 0) & (taps < size), taps, -1))
+        pads.append((-int(shifts[0]), int(shifts[-1])))
+    b.absorb(inputs[0])
+    return b.apply(Conv(Window(pads=tuple(pads)), phases=factors), x, _by_phase(b, inputs[1], tables))
+
+
+def few_filters(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """A tile is 16 or more filters wide, and loads each pixel once for every tap.
+
+    With few filters and many taps, a block of output pixels shares one wider window.
+    """
+    if not (conv := _plain(op, inputs)):
+        return None
+    (x, w), window = inputs, conv.window
+    output = window.output(x.shape[2:])
+    if math.prod(output) * x.shape[0] < 1 << 15:
+        return None
+    phases, widest = [1] * len(output), 64 if w.shape[0] < 32 or w.shape[1] <= 4 else 0
+    for _ in range(2):
+        for axis in reversed(range(len(output))):
+            doubled, stride = 2 * phases[axis], window.strides[axis]
+            worthwhile = (doubled - 1) * stride < window.size[axis] - 1 and output[axis] % doubled == 0
+            if worthwhile and 2 * math.prod(phases) * w.shape[0] <= widest:
+                phases[axis] = doubled
+    tables = []
+    for size, stride, count in zip(window.size, window.strides, phases, strict=True):
+        taps = np.arange(size + (count - 1) * stride) - stride * np.arange(count)[:, None]
+        tables.append(np.where((taps >= 0) & (taps < size), taps, -1)[..., None])
+    if max(phases) == 1 or sum(table.shape[1] for table in tables) > MOST_PADDED_TAPS:
+        return None
+    strides = tuple(stride * count for stride, count in zip(window.strides, phases, strict=True))
+    return b.apply(Conv(replace(window, strides=strides), phases=tuple(phases)), x, _by_phase(b, w, tables))
+
+
+def narrow_groups(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """Groups of a few channels are merged, with block-diagonal weights, until they fill a tile."""
+    if not isinstance(op, Conv) or op.groups == 1 or op.phases or not inputs[1].constant:
+        return None
+    x, w = inputs
+    channels, filters = w.shape[1], w.shape[0] // op.groups
+    fitting = [n for n in range(2, 33) if op.groups % n == 0 and n * max(channels, filters) <= 32]
+    if channels == 1 or not fitting:
+        return None
+    merged = max(fitting, key=lambda n: (n * channels % 8 == 0, n))
+    blocks = b.reshape(w, (-1, merged, filters, 1, channels * op.window.taps))
+    diagonal = b.map("where", np.eye(merged, dtype=bool).reshape(merged, 1, merged, 1), blocks, 0)
+    return b.apply(replace(op, groups=op.groups // merged), x, b.reshape(diagonal, (w.shape[0], -1, *w.shape[2:])))
+
+
+def _biased_conv(b: Rewriter, x: Value) -> tuple[Conv, tuple[Value, ...], list[Value]] | None:
+    biases = []
+    if b.readers[x] <= 1 and (terms := operands(x, "add")) and terms[1].constant and terms[0].shape == x.shape:
+        x, biases = terms[0], [terms[1]]
+    found = b.sole(x, Conv)
+    return (*found, biases) if found and _plain(*found) and found[1][1].shape[1] > 4 else None
+
+
+def sum_of_convs(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """A projection shortcut becomes extra depth of the convolution that it is added to."""
+    if op != Map("add") or inputs[0].shape != inputs[1].shape:
+        return None
+    if not (first := _biased_conv(b, inputs[0])) or not (second := _biased_conv(b, inputs[1])):
+        return None
+    b.absorb(inputs[1])
+    b.absorb(inputs[0])
+    y, biases = b.apply(ConvSum(first[0], second[0]), *first[1], *second[1]), first[2] + second[2]
+    return y + sum(biases[1:], biases[0]) if biases else y
+
+
+RULES = (conv_of_upsampled, few_filters, narrow_groups, sum_of_convs)

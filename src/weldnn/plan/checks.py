@@ -1,0 +1,32 @@
+"""Static checks of a plan. The interpreter runs launches in order, so it would not notice a missing wait."""
+
+from weldnn.plan.arena import ancestors, arena_users, successions
+from weldnn.plan.plan import Descriptor, Plan, Pointer
+
+
+class BrokenPlan(AssertionError):
+    """A fault in weldnn itself."""
+
+
+def check(plan: Plan) -> None:
+    for index, launch in enumerate(plan.launches):
+        if any(earlier >= index for earlier in launch.after):
+            raise BrokenPlan(f"launch {index} waits for a later one")
+        if any(plan.buffers[buffer].kind in ("input", "constant") for buffer in launch.writes):
+            raise BrokenPlan(f"launch {index} writes to an input or a constant")
+        for argument in launch.arguments:
+            pointer = argument.pointer if isinstance(argument, Descriptor) else argument
+            if isinstance(pointer, Pointer) and not 0 <= pointer.offset < max(plan.buffers[pointer.buffer].nbytes, 1):
+                raise BrokenPlan(f"launch {index} points outside buffer {pointer.buffer}")
+
+    before, users = ancestors(plan.launches), arena_users(plan)
+    for buffer, launches in users.items():
+        writers = sum(1 << index for index in launches if buffer in plan.launches[index].writes)
+        for index in launches:
+            if buffer not in plan.launches[index].writes and not before[index] & writers:
+                raise BrokenPlan(f"launch {index} reads buffer {buffer} without waiting for a launch that writes it")
+    for earlier, later in successions(plan):
+        needed = sum(1 << index for index in users[earlier])
+        for index in users[later]:
+            if before[index] & needed != needed:
+                raise BrokenPlan(f"launch {index} uses buffer {later} while buffer {earlier} may still hold its bytes")

@@ -1,0 +1,72 @@
+"""What identifies a compiled kernel, and what compiling it gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+ELEMENT_BYTES = {
+    "fp32": 4, "fp16": 2, "bf16": 2,
+    "i8": 1, "i16": 2, "i32": 4, "i64": 8,
+    "u8": 1, "u16": 2, "u32": 4, "u64": 8,
+}  # fmt: skip
+"""The types of element in memory, by Triton's names."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A parameter that is passed at launch."""
+
+    type: str
+    """As Triton spells it: "i32", "*fp16", "tensordesc<fp16[64, 64]>"."""
+    multiple: int = 1
+    """What the value, or the address, is promised to be a multiple of."""
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A parameter that is compiled in."""
+
+    value: bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A parameter that is a function of the kernel's generated source."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tuple of parameters, named or not."""
+
+    items: tuple[Parameter, ...]
+    fields: tuple[str, ...] = ()
+
+
+Parameter = Variable | Fixed | Generated | Group
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: str
+    """`module:name` within `weldnn.kernels`."""
+    parameters: Group
+    source: str
+    """The generated functions that read its inputs and apply its epilogue."""
+    warps: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        return self.function.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    threads: int
+    shared: int
+    """Bytes of dynamic shared memory."""
+    descriptors: tuple[tuple[int, ...], ...] = ()
+    """What the kernel expects of each tensor descriptor: the swizzle mode, then the box that it copies at a time."""

@@ -1,0 +1,143 @@
+"""A plan with its memory and its CUDA graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from weldnn.errors import InputError
+from weldnn.plan.kernel import Kernel
+from weldnn.plan.plan import BufferKind, Launch, Plan, Port
+from weldnn.runtime.gpu import check
+from weldnn.runtime.graph import Function, LaunchGraph
+from weldnn.runtime.memory import Allocation, Pinned, ResultPool, Stream
+
+_CHUNK = 1 << 20
+"""A large input goes up in pieces of this many bytes, each while the next is copied into pinned memory."""
+
+_COPIED_RESULTS = 1 << 17
+"""Up to this many bytes, results are copied out of pinned memory. Larger ones stay in it."""
+
+
+def chain(launch: Launch, count: int) -> list[Launch]:
+    """A launch repeated, each time after the last."""
+    return [replace(launch, after=(index - 1,) if index else ()) for index in range(count)]
+
+
+class Executable:
+    """With `isolate`, every activation has its own allocation, filled with NaN."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        plan: Plan,
+        functions: Mapping[Kernel, Function],
+        constants: Mapping[str, Allocation],
+        isolate: bool = False,
+    ) -> None:
+        self.plan, self._stream, self._gpu = plan, stream, stream.gpu
+        self._functions, self._constants = dict(functions), dict(constants)
+        self._blocks: dict[object, Allocation] = {}
+        kinds: tuple[BufferKind, ...] = "input", "output", "arena", "counter"
+        self.nbytes = sum(map(plan.block_bytes, kinds))
+        with self._gpu:
+            self._addresses = [self._address(index, isolate) for index in range(len(plan.buffers))]
+            self._upload = Pinned(self._gpu, plan.block_bytes("input"))
+            self._download: Pinned | None = None
+            self._output_bytes = plan.block_bytes("output")
+            self._results = ResultPool(self._gpu, self._output_bytes)
+            self._fault_flags = Pinned(self._gpu, 4 * len(plan.faults)) if plan.faults else None
+            self.graph = self.graph_of(plan.launches)
+        self._staged = [self._view(self._upload.bytes, port) for port in plan.inputs]
+        # Isolated outputs lie apart, and each needs its own transfer.
+        ports = [port for port in plan.outputs if plan.buffers[port.buffer].nbytes]
+        spans = [
+            (self._addresses[p.buffer], plan.buffers[p.buffer].offset, plan.buffers[p.buffer].nbytes) for p in ports
+        ]
+        whole = self._blocks.get("output")
+        self._transfers = [(whole.address, 0, whole.nbytes)] if whole and spans else spans
+
+    def _address(self, index: int, isolate: bool) -> int:
+        buffer = self.plan.buffers[index]
+        if buffer.kind == "constant":
+            return self._constants[buffer.key].address
+        key = index if isolate else buffer.kind
+        if key not in self._blocks:
+            block = Allocation(self._stream, buffer.nbytes if isolate else self.plan.block_bytes(buffer.kind))
+            block.fill(0xFF if isolate and buffer.kind != "counter" else 0)
+            self._blocks[key] = block
+        return self._blocks[key].address + (0 if isolate else buffer.offset)
+
+    def _view(self, block: NDArray[np.uint8], port: Port) -> NDArray[Any]:
+        return np.ndarray(port.shape, port.dtype, block, self.plan.buffers[port.buffer].offset)
+
+    def graph_of(self, launches: Sequence[Launch]) -> LaunchGraph:
+        """Other launches on the same memory. The context must be current."""
+        faults = self._fault_flags.device_address if self._fault_flags else 0
+        return LaunchGraph(self._stream, launches, self._functions, self._addresses, faults)
+
+    def reschedule(self, plan: Plan) -> None:
+        """Takes the same plan with other `Schedule` flags. The context must be current."""
+        if plan.launches != self.plan.launches:
+            self.plan, self.graph = plan, self.graph_of(plan.launches)
+
+    def _send(self, feeds: Mapping[str, NDArray[Any]]) -> None:
+        if self._fault_flags:
+            self._stream.synchronize()  # An interrupted run may still be raising flags.
+            self._fault_flags.bytes[: 4 * len(self.plan.faults)] = 0
+        for port, staged in zip(self.plan.inputs, self._staged, strict=True):
+            array, device = feeds[port.name], self._addresses[port.buffer]
+            host = self._upload.address + self.plan.buffers[port.buffer].offset
+            if array.nbytes > _CHUNK and array.flags.c_contiguous:
+                source, target = array.reshape(-1).view(np.uint8), staged.reshape(-1).view(np.uint8)
+                for start in range(0, array.nbytes, _CHUNK):
+                    piece = source[start : start + _CHUNK]
+                    target[start : start + _CHUNK] = piece
+                    check(cu.cuMemcpyHtoDAsync(device + start, host + start, piece.size, self._stream.handle))
+            elif array.size:
+                staged[...] = array
+                check(cu.cuMemcpyHtoDAsync(device, host, array.nbytes, self._stream.handle))
+
+    def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        with self._gpu:
+            self._send(feeds)
+            self.graph.launch()
+            if not (loan := self._results.lend() if self._output_bytes > _COPIED_RESULTS else None):
+                self._download = self._download or Pinned(self._gpu, self._output_bytes)
+            host, block = loan or (self._download.address, self._download.bytes)  # type: ignore[union-attr]
+            for device, offset, nbytes in self._transfers:
+                check(cu.cuMemcpyDtoHAsync(host + offset, device, nbytes, self._stream.handle))
+            self._stream.synchronize()
+        if self._fault_flags and (raised := self._fault_flags.bytes[: 4 * len(self.plan.faults)].view(np.int32)).any():
+            raise InputError(self.plan.faults[raised.argmax()])
+        if loan:
+            return {port.name: self._view(block, port) for port in self.plan.outputs}
+        return {port.name: self._view(block, port).copy() for port in self.plan.outputs}
+
+    def gpu_seconds(self, feeds: Mapping[str, NDArray[Any]], runs: int = 100) -> float:
+        """The median time of the CUDA graph alone, with inputs and outputs on the GPU."""
+        with self._gpu:
+            self._send(feeds)
+            return self.graph.seconds(runs, warm_ups=3)
+
+    def profile(self, feeds: Mapping[str, NDArray[Any]], repeats: int = 10) -> list[tuple[tuple[str, ...], float]]:
+        """Each launch's time when it is repeated back to back. They go in order, so each has its real inputs."""
+        with self._gpu:
+            self._send(feeds)
+            return [(one.names, self.graph_of(chain(one, repeats)).seconds(3) / repeats) for one in self.plan.launches]
+
+    def close(self) -> None:
+        if not self._gpu.inherited:
+            with self._gpu:
+                cu.cuStreamSynchronize(self._stream.handle)
+        self.graph.close()
+        for block in self._blocks.values():
+            block.free()
+        for pinned in filter(None, (self._upload, self._download, self._fault_flags)):
+            pinned.unpin()
+        self._results.close()
+        self._constants.clear()
+        self._functions.clear()

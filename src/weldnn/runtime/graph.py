@@ -1,0 +1,135 @@
+"""Launches as one CUDA graph."""
+
+import ctypes
+import statistics
+import struct
+from collections.abc import Mapping, Sequence
+
+from cuda.bindings import driver as cu
+
+from weldnn.plan.kernel import ELEMENT_BYTES, Binary, Kernel
+from weldnn.plan.plan import Descriptor, FaultFlag, Launch, Pointer, Scalar, Schedule
+from weldnn.runtime.gpu import Gpu, check
+from weldnn.runtime.memory import Stream, owning
+
+_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
+_MAP_TYPES = {"fp16": "FLOAT16", "bf16": "BFLOAT16", "fp32": "FLOAT32"}
+_add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)  # CUDA 13 dropped the suffix.
+
+
+class Function:
+    """A kernel loaded on a GPU."""
+
+    def __init__(self, gpu: Gpu, name: str, binary: Binary) -> None:
+        self.threads, self.shared, self.descriptors = binary.threads, binary.shared, binary.descriptors
+        module = check(cu.cuModuleLoadData(binary.cubin), f"loading the kernel {name}")
+        owning(self, gpu, cu.cuModuleUnload, module)
+        self.handle = check(cu.cuModuleGetFunction(module, name.encode()))
+        if binary.shared > 48 << 10:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(self.handle, limit, binary.shared))
+
+
+def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequence[int]) -> bytes:
+    size = ELEMENT_BYTES[descriptor.element]
+    encoded = cu.cuTensorMapEncodeTiled(
+        getattr(cu.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + _MAP_TYPES[descriptor.element]),
+        len(box),
+        address,
+        [cu.cuuint64_t(n) for n in descriptor.shape[::-1]],
+        [cu.cuuint64_t(stride * size) for stride in descriptor.strides[-2::-1]],
+        [cu.cuuint32_t(n) for n in box[::-1]],
+        [cu.cuuint32_t(1) for _ in box],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle(swizzle),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(check(encoded, "describing a tensor to the copy engine").getPtr(), 128)
+
+
+def _parameters(launch: Launch, function: Function, addresses: Sequence[int], faults: int) -> list[bytes]:
+    packed, expected = [], iter(function.descriptors)
+    for argument in launch.arguments:
+        match argument:
+            case Pointer(buffer, offset):
+                packed.append(struct.pack("<Q", addresses[buffer] + offset))
+            case Scalar(type, value):
+                packed.append(struct.pack(_FORMATS[type], value))
+            case FaultFlag(index):
+                packed.append(struct.pack("<Q", faults + 4 * index))
+            case Descriptor(pointer, _, shape, strides):
+                swizzle, *box = next(expected)
+                packed.append(_tensor_map(argument, addresses[pointer.buffer] + pointer.offset, swizzle, box))
+                packed += [struct.pack("<i", n) for n in shape] + [struct.pack("<q", n) for n in strides]
+            case _:
+                packed.append(struct.pack(_FORMATS[argument.type], launch.schedule))
+    return [*packed, bytes(8), bytes(8)]  # Triton adds two pointers, to scratch memory that these kernels do not use.
+
+
+def _add_node(graph: cu.CUgraph, launch: Launch, function: Function, parameters: list[bytes]) -> cu.CUgraphNode:
+    node = cu.CUDA_KERNEL_NODE_PARAMS()
+    pointers = (ctypes.c_char_p * len(parameters))(*parameters)
+    node.func, node.kernelParams, node.sharedMemBytes = function.handle, ctypes.addressof(pointers), function.shared
+    node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
+    node.blockDimX, node.blockDimY, node.blockDimZ = function.threads, 1, 1
+    return check(cu.cuGraphAddKernelNode(graph, None, 0, node), f"adding {launch.label} to a CUDA graph")
+
+
+def _edge(overlap: bool) -> cu.CUgraphEdgeData:
+    edge = cu.CUgraphEdgeData()
+    if overlap:
+        programmatic = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        struct.pack_into(  # from_port, to_port, type: the bindings' setters for these differ between releases.
+            "BBB",
+            (ctypes.c_char * 3).from_address(edge.getPtr()),
+            0,
+            cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+            0,
+            int(programmatic),
+        )
+    return edge
+
+
+class LaunchGraph:
+    """The context must be current for its methods."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        launches: Sequence[Launch],
+        functions: Mapping[Kernel, Function],
+        addresses: Sequence[int],
+        faults: int = 0,
+    ) -> None:
+        self._stream, self._functions = stream, [functions[launch.kernel] for launch in launches]
+        graph, nodes = check(cu.cuGraphCreate(0)), []
+        try:
+            for launch, function in zip(launches, self._functions, strict=True):
+                nodes.append(_add_node(graph, launch, function, _parameters(launch, function, addresses, faults)))
+                edge = _edge(bool(launch.schedule & Schedule.OVERLAP) and stream.gpu.arch >= 90)
+                for earlier in launch.after:
+                    check(_add_edges(graph, [nodes[earlier]], [nodes[-1]], [edge], 1))
+            self._handle = check(cu.cuGraphInstantiate(graph, 0), "instantiating a CUDA graph")
+        finally:
+            cu.cuGraphDestroy(graph)
+        self.close = owning(self, stream.gpu, cu.cuGraphExecDestroy, self._handle)
+
+    def launch(self) -> None:
+        check(cu.cuGraphLaunch(self._handle, self._stream.handle), "launching a CUDA graph")
+
+    def seconds(self, runs: int, warm_ups: int = 1) -> float:
+        """The median time of a launch, between two events."""
+        start, end = check(cu.cuEventCreate(0)), check(cu.cuEventCreate(0))
+        try:
+            times = []
+            for _ in range(warm_ups + runs):
+                check(cu.cuEventRecord(start, self._stream.handle))
+                self.launch()
+                check(cu.cuEventRecord(end, self._stream.handle))
+                self._stream.synchronize()
+                times.append(check(cu.cuEventElapsedTime(start, end)) / 1e3)
+            return float(statistics.median(times[warm_ups:]))
+        finally:
+            cu.cuEventDestroy(start)
+            cu.cuEventDestroy(end)

@@ -1,0 +1,127 @@
+"""Memory on the GPU and pinned memory on the host. Each is given back when the last reference to it goes."""
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from weldnn.errors import DeviceError
+from weldnn.runtime.gpu import Gpu, check
+
+
+def owning(owner: object, gpu: Gpu, release: Callable[..., object], *handles: object) -> Callable[[], object]:
+    """Has `release(*handles)` called once: when the result is, or when the owner goes."""
+
+    def finalize() -> None:
+        with contextlib.suppress(DeviceError), gpu:  # After a fork or a fatal error there is nothing left to release.
+            release(*handles)
+
+    finalizer = weakref.finalize(owner, finalize)
+    finalizer.atexit = False
+    return finalizer
+
+
+class Stream:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        with gpu:
+            self.handle = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        owning(self, gpu, cu.cuStreamDestroy, self.handle)
+
+    def synchronize(self) -> None:
+        check(cu.cuStreamSynchronize(self.handle), "running on the GPU")
+
+
+class Allocation:
+    """The context must be current for its methods."""
+
+    def __init__(self, stream: Stream, nbytes: int) -> None:
+        self.nbytes, self._stream = nbytes, stream
+        self.address = int(check(cu.cuMemAlloc(max(nbytes, 1)), f"allocating {nbytes / 1e6:.1f} MB on the GPU"))
+        self.free = owning(self, stream.gpu, cu.cuMemFree, self.address)
+
+    def fill(self, byte: int) -> None:
+        if self.nbytes:
+            check(cu.cuMemsetD8Async(self.address, byte, self.nbytes, self._stream.handle))
+
+    def tile(self, pattern: "Allocation") -> None:
+        """Fills this with copies of another, one after the other."""
+        done = min(pattern.nbytes, self.nbytes)
+        check(cu.cuMemcpyDtoDAsync(self.address, pattern.address, done, self._stream.handle))
+        while more := min(done, self.nbytes - done):
+            check(cu.cuMemcpyDtoDAsync(self.address + done, self.address, more, self._stream.handle))
+            done += more
+
+    @classmethod
+    def of(cls, stream: Stream, array: NDArray[Any]) -> "Allocation":
+        array, allocation = np.ascontiguousarray(array), cls(stream, array.nbytes)
+        if array.nbytes:
+            check(cu.cuMemcpyHtoDAsync(allocation.address, array.ctypes.data, array.nbytes, stream.handle))
+            stream.synchronize()
+        return allocation
+
+    def download(self, dtype: Any) -> NDArray[Any]:
+        array = np.empty(self.nbytes, np.uint8)
+        check(cu.cuMemcpyDtoHAsync(array.ctypes.data, self.address, self.nbytes, self._stream.handle))
+        self._stream.synchronize()
+        return array.view(dtype)
+
+
+class Pinned:
+    """Ordinary memory that is registered with the driver, so it stays valid after `unpin` and in a forked child."""
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        pages = mmap.mmap(-1, -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = np.frombuffer(pages, np.uint8)
+        self.address: int = self.bytes.ctypes.data
+        registered = cu.cuMemHostRegister(self.address, self.bytes.size, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        check(registered, f"pinning {nbytes / 1e6:.1f} MB of host memory")
+        self.unpin = owning(self, gpu, lambda memory: cu.cuMemHostUnregister(memory.ctypes.data), self.bytes)
+
+    @property
+    def device_address(self) -> int:
+        return int(check(cu.cuMemHostGetDevicePointer(self.address, 0)))
+
+
+class _Loan:
+    """The base of arrays that look at a block. When the last of them goes, the block is free again."""
+
+    def __init__(self, block: Pinned, free: list[Pinned]) -> None:
+        self._block, self._free = block, free
+        self.__array_interface__ = block.bytes.__array_interface__
+
+    def __del__(self) -> None:
+        self._free.append(self._block)
+
+
+class ResultPool:
+    """Pinned blocks that results are downloaded into and then handed out in, which saves copying them on the host."""
+
+    MOST_BLOCKS = 3
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self._gpu, self._nbytes = gpu, nbytes
+        self._blocks: list[Pinned] = []
+        self._free: list[Pinned] = []
+
+    def lend(self) -> tuple[int, NDArray[np.uint8]] | None:
+        """A block's address and bytes, unless the caller is holding on to all of them."""
+        if not self._free:
+            if len(self._blocks) == self.MOST_BLOCKS:
+                return None
+            self._blocks.append(Pinned(self._gpu, self._nbytes))
+            self._free.append(self._blocks[-1])
+        block = self._free.pop()
+        return block.address, np.asarray(_Loan(block, self._free))
+
+    def close(self) -> None:
+        while self._blocks:
+            self._blocks.pop().unpin()
+        self._free.clear()
