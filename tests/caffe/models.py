@@ -1,11 +1,13 @@
-"""Writing small Caffe models, and running models in OpenCV."""
+"""Making small models, and running them in weldnn and OpenCV."""
 
 import numpy as np
 import pytest
 
+import weldnn
 from weldnn.formats import caffe
 from weldnn.formats.caffe.binary import net_message
 from weldnn.formats.source import Source
+from weldnn.graph.builder import Builder
 
 
 def layer(type, options="", bottoms="x", tops="y", name=None):
@@ -39,6 +41,14 @@ def caffemodel(blobs, old_form=False):
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def apply(op, arrays, device, count=1):
+    b = Builder()
+    feeds = {f"x{i}": array for i, array in enumerate(arrays)}
+    outputs = b.apply_many(op, [b.input(name, x.shape, x.dtype) for name, x in feeds.items()], count)
+    graph = b.build({f"y{i}": value for i, value in enumerate(outputs)})
+    return list(weldnn.load(graph, device=device).run(feeds).values())
 
 
 def opencv_net(text, weights=None):

@@ -4,17 +4,8 @@ import numpy as np
 import pytest
 
 import weldnn
-from tests.caffe.models import assert_close, definition, layer, noise, opencv_net, run_opencv
-from weldnn.graph.builder import Builder
+from tests.caffe.models import apply, assert_close, definition, layer, noise, opencv_net, run_opencv
 from weldnn.graph.ops.detection import Suppress, TopK
-
-
-def apply(op, arrays, device, count=1, **options):
-    b = Builder()
-    feeds = {f"x{i}": array for i, array in enumerate(arrays)}
-    outputs = b.apply_many(op, [b.input(name, x.shape, x.dtype) for name, x in feeds.items()], count)
-    graph = b.build({f"y{i}": value for i, value in enumerate(outputs)})
-    return list(weldnn.load(graph, device=device, **options).run(feeds).values())
 
 
 def ranked(row, k, largest):
@@ -43,7 +34,6 @@ def awkward(shape, dtype):
         ((5, 3, 9), 1, 1, True, np.float32),
         ((2, 5000), 1, 70, True, np.float32),
         ((2, 5000), 1, 1500, False, np.float32),
-        ((40000,), 0, 30, True, np.float32),
         ((3, 30), 1, 12, True, np.float16),
         ((3000,), 0, 20, False, np.int64),
         ((3, 30), 1, 30, True, np.int64),

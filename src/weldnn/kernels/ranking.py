@@ -35,7 +35,7 @@ class Runs:
 class _RunsArgument(NamedTuple):
     keys: Tensor | Written
     positions: Tensor | Written
-    count: Size
+    per_row: Size
     places: Size
 
 
@@ -72,7 +72,7 @@ def _key(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 def _keep(
     runs: tl.tuple, m: tl.tensor, run: tl.tensor, place: tl.tensor, key: tl.tensor, source: tl.tensor, live: tl.tensor
 ) -> None:
-    at = (m * runs.count + run) * runs.places + place
+    at = (m * runs.per_row + run) * runs.places + place
     tl.store(runs.keys + at, key, live & (place < runs.places))
     tl.store(runs.positions + at, source, live & (place < runs.places))
 
@@ -124,13 +124,17 @@ def merge_runs(
 ) -> None:
     """Each row of the tile is one element, and each column bisects one run of that element's group."""
     index = (begin(schedule) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    slot, run, m = index % source.places, index // source.places % source.count, index // source.places // source.count
+    slot, run, m = (
+        index % source.places,
+        index // source.places % source.per_row,
+        index // source.places // source.per_row,
+    )
     live = (m < height) & (slot < length - run * span)
     key, c = tl.load(source.keys + index, live, 0), tl.load(source.positions + index, live, 0).to(m.dtype)
     other = run // GROUP * GROUP + tl.arange(0, GROUP)[None, :]
-    searched = live & (other < source.count) & (other != run)
+    searched = live & (other < source.per_row) & (other != run)
     filled = tl.where(searched, tl.minimum(source.places, length - other * span), 0)
-    start = (m * source.count + other) * source.places
+    start = (m * source.per_row + other) * source.places
     ahead, step = filled * 0, (steps * 0 + 1) << (steps - 1)
     for _ in range(steps):
         inside = ahead + step <= filled

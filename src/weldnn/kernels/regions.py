@@ -37,15 +37,19 @@ def _bounded(x: tl.tensor, low: float, high: float) -> tl.tensor:
 
 
 @triton.jit
+def _corner(at: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return _bounded(tl.load(at, rows, 0.0), -FAR, FAR)
+
+
+@triton.jit
 def _box(boxes: tl.tensor, fault: tl.tensor, g: tl.tuple, m: tl.tensor, rows: tl.tensor) -> tl.tuple:
     """For each cell: whether it may be read, its picture, and its box's x1, y1, x2, y2."""
     at = boxes + m // (g.cells_down * g.cells_across) * g.columns
     picture = tl.load(at, rows, 0.0)
     good = (picture >= 0) & (picture < g.pictures)
     tl.store(fault + m * 0, 1, rows & ~good)
-    corners = ()
-    for i in tl.static_range(4):
-        corners = corners + (_bounded(tl.load(at + (g.columns - 4 + i), rows, 0.0), -FAR, FAR),)
+    at += g.columns - 4
+    corners = _corner(at, rows), _corner(at + 1, rows), _corner(at + 2, rows), _corner(at + 3, rows)
     return rows & good, tl.where(good, picture, 0.0).to(m.dtype), corners
 
 
