@@ -1,8 +1,9 @@
 """How a kernel family describes its launches.
 
 A `Task` is one launch's work. It offers configurations, and gives the `Call` for each. Among a call's arguments,
-numbers, strings and None are compiled in, tuples (named or not, but without None) nest, a `Tensor` is a pointer that is
-read, a `Reader` or an `Epilogue` is generated code with what it needs, and the classes here stand for the rest.
+numbers, strings and None are compiled in, a `Tensor` is a pointer that is read, a `Reader` or an `Epilogue` is
+generated code with what it needs, and the classes here stand for the rest. Tuples nest, named or not, but Triton 3.6
+takes no string or None inside one.
 """
 
 from __future__ import annotations

@@ -17,12 +17,14 @@ from weldnn.kernels.window import shifts
 
 
 class Axis(NamedTuple):
-    """An output position reads the input in the "same" place, at a "shift", by a "table" or by "weighted" taps."""
+    """An output position reads the input in the same place, at a shift, by a table, or by a table's weighted taps."""
 
     output: Size | int
     size: Size | int
     pitch: Size | int
-    kind: str = "same"
+    shifted: bool = False
+    tabled: bool = False
+    weighted: bool = False
     shift: Size | int = 0
     positions: Tensor | int = 0
     weights: Tensor | int = 0
@@ -56,13 +58,13 @@ def resample(
         offset, inside, weight = m * 0, rows, tl.full((1, 1), 1.0, tl.float32)
         for i in tl.static_range(len(axes)):
             at = coordinates[i]
-            if axes[i].kind == "table" or axes[i].kind == "weighted":
+            if axes[i].tabled:
                 entry = at * axes[i].taps + places[i]
-                if axes[i].kind == "weighted":
+                if axes[i].weighted:
                     weight = weight * tl.load(axes[i].weights + entry, at < axes[i].output, 0.0)
                 at = tl.load(axes[i].positions + entry, at < axes[i].output, -1).to(m.dtype)
                 inside = inside & (at >= 0)
-            elif axes[i].kind == "shift":
+            elif axes[i].shifted:
                 at = at - axes[i].shift
                 inside = inside & (at >= 0) & (at < axes[i].size)
             elif i == len(axes) - 1:
@@ -94,7 +96,7 @@ class Resample(Task[Tile]):
             x=self.x,
             axes=self.axes,
             FILL=self.fill,
-            WEIGHTED=any(axis.kind == "weighted" for axis in self.axes),
+            WEIGHTED=any(axis.weighted for axis in self.axes),
             BOOL=self.x.element == "bool",
             TAPS=math.prod(axis.taps for axis in self.axes),
         )

@@ -80,12 +80,12 @@ def resample(low: Lowering, op: Pad | Take | Interpolate, x: Value, *tables: Val
         size, pitch = Aligned if axis == order[-1] else Size, source.layout.strides[axis]
         entry = Axis(size(shape[axis]), size(x.shape[axis]), 1 if pitch == 1 else Aligned(pitch))
         if isinstance(op, Pad):
-            entry = entry._replace(kind="shift", shift=size(op.pads[axis][0])) if any(op.pads[axis]) else entry
+            entry = entry._replace(shifted=True, shift=size(op.pads[axis][0])) if any(op.pads[axis]) else entry
         elif axis in op.axes:
             positions, *weights = tables[op.axes.index(axis) :: len(op.axes)]
-            entry = entry._replace(kind="table", positions=low.arranged(positions, range(positions.rank)))
+            entry = entry._replace(tabled=True, positions=low.arranged(positions, range(positions.rank)))
             if weights:
-                entry = entry._replace(kind="weighted", weights=low.tensor(weights[0]), taps=positions.shape[1])
+                entry = entry._replace(weighted=True, weights=low.tensor(weights[0]), taps=positions.shape[1])
         axes.append(entry)
     fill = op.value if isinstance(op, Pad) else op.fill if isinstance(op, Take) else 0
     low.emit(Resample(source, tuple(axes), float(fill) if x.dtype.kind == "f" else int(fill), out))
