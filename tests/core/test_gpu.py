@@ -1,0 +1,87 @@
+"""What only a GPU can show: races, tuning, real sizes, and what gets loaded."""
+
+import logging
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import weldnn
+from tests.core import networks
+from tests.core.harness import Case, assert_close
+from weldnn.compiler import build
+from weldnn.kernels.pointwise import Pointwise
+
+pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_100_replays_give_the_same_bits(device, precision):
+    case = Case(lambda t: networks.branches(t, 28))
+    other = {name: -array for name, array in case.feeds.items()}
+    with weldnn.load(case.free, device=device, precision=precision) as net:
+        first = net.run(case.feeds)
+        assert_close(first, case.graph, case.feeds, precision)
+        for _ in range(100):
+            net.run(other)
+            assert all(array.tobytes() == first[name].tobytes() for name, array in net.run(case.feeds).items())
+
+
+def test_tuning_is_right_and_is_done_once(device, tmp_path, monkeypatch, caplog):
+    from weldnn.runtime.graph import LaunchGraph
+
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
+    case = Case(lambda t: t.activation(t.conv(t.x(2, 64, 14, 14), t.w(64, 64, 3, 3), t.w(64), padding=1), "relu"))
+    with weldnn.load(case.free, device=device, precision="fp16", tune=True) as net:
+        first = net.run(case.feeds)
+    assert_close(first, case.graph, case.feeds, "fp16")
+    assert "dropped" not in caplog.text
+    assert list(tmp_path.glob("*.tuning"))
+
+    def forbidden(*arguments, **keywords):
+        pytest.fail("the second load compiled or timed something")
+
+    for owner, name in (build, "_here"), (build, "_workers"), (LaunchGraph, "seconds"):
+        monkeypatch.setattr(owner, name, forbidden)
+    with weldnn.load(case.free, device=device, precision="fp16", tune=True) as net:
+        np.testing.assert_array_equal(net.run(case.feeds)["y0"], first["y0"])
+
+
+def test_the_tuner_drops_a_candidate_with_wrong_results(device, tmp_path, monkeypatch, caplog):
+    """The wrong one skips most of the work, so it would be the fastest."""
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path))
+    configs, call = Pointwise.configs, Pointwise.call
+    monkeypatch.setattr(Pointwise, "configs", lambda *a: [configs(*a)[0], configs(*a)[0]._replace(warps=1)])
+    monkeypatch.setattr(Pointwise, "call", lambda s, c: replace(call(s, c), grid=(1,)) if c.warps == 1 else call(s, c))
+    case = Case(lambda t: t.x(1024, 4096) * 2)
+    with caplog.at_level(logging.WARNING), weldnn.load(case.free, device=device, tune=True) as net:
+        np.testing.assert_array_equal(net.run(case.feeds)["y0"], case.feeds["x0"] * 2)
+    assert "dropped" in caplog.text and "warps=1" in caplog.text
+
+
+def test_a_tensor_of_more_than_2_to_the_31_elements(device):
+    """It is made and reduced on the GPU. Each row's sum depends on every element's having its own address."""
+    random = np.random.default_rng(0)
+    rows, columns = random.integers(0, 256, (33_000, 1), np.uint8), random.integers(0, 256, (1, 66_000), np.uint8)
+    case = Case(lambda t: t.reduce(t.cast(t.map("min", t.given(rows), t.given(columns)), np.float16), "mean", [1]))
+    assert case.plan().block_bytes("arena") > 2 << 31
+    means = np.minimum(np.arange(256)[:, None], columns).mean(1)
+    np.testing.assert_allclose(case.run(device)["y0"], means[rows], rtol=2.0**-10)
+
+
+def test_neither_torch_nor_a_cuda_library_is_loaded(device):
+    script = """
+import re, sys, numpy as np, weldnn
+y = weldnn.ops.conv(np.ones((1, 8, 4, 4)), np.ones((8, 8, 1, 1)), device="cuda")
+assert (y == 8).all(), y
+assert "torch" not in sys.modules
+libraries = set(re.findall(r"lib(?:torch|cudnn|cublas|cudart)\\S*", open("/proc/self/maps").read()))
+assert not libraries, libraries
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(weldnn.__file__).parents[1])}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
