@@ -1,0 +1,6 @@
+"""`python -m weldnn`."""
+
+from weldnn.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The `weldnn` command. Each subcommand has its own module."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from weldnn.cli import bench, cache, doctor, inspect, run
+from weldnn.cli.display import EXPECTED, complain, show_warning
+
+app = typer.Typer(
+    help="Runs ONNX, Darknet and Caffe vision networks on NVIDIA GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in run.run, inspect.inspect, bench.bench, doctor.doctor, cache.cache:
+    app.command()(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 on success, 1 if a file, the model or the device is at fault, and 2 on wrong usage."""
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        try:
+            app(arguments, prog_name="weldnn")
+        except EXPECTED as error:
+            complain(error)
+            sys.exit(1)

@@ -1,0 +1,82 @@
+"""Arrays in .npy and .npz files. Nothing is ever pickled or unpickled."""
+
+import os
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from weldnn.errors import InputError
+from weldnn.graph.types import Array
+
+SUFFIXES = (".npy", ".npz")
+
+
+def read(path: Path) -> Array | dict[str, Array]:
+    """The content decides which kind of file it is. A lone array that was saved without a name stays without."""
+    with path.open("rb") as file:
+        if not (start := file.peek(6)):
+            raise InputError(f"{path}: the file is empty")
+        if not start.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+            raise InputError(f"{path}: this is not a .npy or .npz file; save the input with numpy.save")
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        except Exception as error:  # NumPy, zipfile, zlib and the header's parser each have errors of their own.
+            reason = "it holds Python objects, which are never unpickled" if "allow_pickle" in str(error) else error
+            raise InputError(f"{path}: cannot read the array: {reason}") from None
+    if isinstance(arrays, dict) and not (arrays and all(isinstance(one, np.ndarray) for one in arrays.values())):
+        raise InputError(f"{path}: this archive is not a .npz file of arrays; save the input with numpy.savez")
+    return arrays["arr_0"] if isinstance(arrays, dict) and list(arrays) == ["arr_0"] else arrays
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    """The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".weldnn-{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            if path.suffix.lower() == ".npy":
+                np.save(file, *arrays.values(), allow_pickle=False)  # type: ignore[misc, arg-type]
+            else:
+                # Not `savez`, which takes names as keywords and so cannot store a tensor called "file".
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.lib.format.write_array(member, array, allow_pickle=False)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write the results: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def destinations(inputs: Sequence[Path], output: Path, protected: Iterable[Path]) -> list[Path]:
+    """Where each input's results go. None of these is an input, a protected file or another's destination."""
+    if output.suffix.lower() in SUFFIXES and not output.is_dir():
+        if len(inputs) > 1:
+            raise InputError(f"--output {output} is one file, and there are {len(inputs)} inputs: give a folder")
+        paths = [output]
+    elif output.exists() and not output.is_dir():
+        raise InputError(f"--output {output} is neither a folder nor a .npy or .npz file")
+    else:
+        paths = [output / f"{path.stem}.npz" for path in inputs]
+    read_from = {_identity(path): path for path in (*inputs, *protected)}
+    written_for: dict[Path, Path] = {}
+    for source, path in zip(inputs, paths, strict=True):
+        if victim := read_from.get(_identity(path)):
+            raise InputError(f"--output would overwrite the input {victim}: choose another place")
+        if written_for.setdefault(path, source) != source:
+            raise InputError(f"the results of both {written_for[path]} and {source} would go to {path}")
+    return paths
+
+
+def _identity(path: Path) -> object:
+    """The same for every name of one file, be it a link or a way through folders that do not exist yet."""
+    real = os.path.realpath(path)
+    try:
+        status = os.stat(real)
+    except OSError:
+        return real
+    return status.st_dev, status.st_ino

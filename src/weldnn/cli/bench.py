@@ -1,0 +1,158 @@
+"""`weldnn bench`."""
+
+import json
+import statistics
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import weldnn
+from weldnn import formats, signature
+from weldnn.cli import arrays, display, options
+from weldnn.compiler.backend import CpuProgram
+from weldnn.errors import InputError
+from weldnn.graph.types import Array, Shape, TensorSpec
+
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 3, 1000
+
+
+def bench(
+    model: options.Model,
+    sample: Annotated[
+        Path | None,
+        typer.Argument(metavar="[INPUT]", help="A .npy or .npz file to time it on, in place of random numbers."),
+    ] = None,
+    weights: options.Weights = None,
+    as_json: options.Json = False,
+    device: options.Device = "auto",
+    precision: options.Precision = "fp32",
+    tune: options.Tune = False,
+    shape: options.Shapes = None,
+    tensor: options.Tensors = None,
+    keep_fp32: options.KeepFp32 = None,
+    runs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many runs to time. By default, two seconds' worth.")
+    ] = None,
+) -> None:
+    """Time a model: on the GPU, from host to host, and layer by layer."""
+    given = options.parse_shapes(shape)
+    if sample and given is not None:
+        raise InputError(f"{sample} has its own shape, so leave --shape out")
+    start = time.perf_counter()
+    graph = formats.read(model, weights)
+    if sample:
+        feeds = signature.as_feeds(graph.specs, arrays.read(sample))
+        shapes = {name: array.shape for name, array in feeds.items()}
+    else:
+        shapes = options.full_shapes(graph.specs, given)
+    with weldnn.load(
+        graph,
+        device=device,
+        precision=precision,
+        outputs=tensor or None,
+        shapes=shapes,
+        tune=tune,
+        keep_fp32=keep_fp32 or (),
+    ) as net:
+        loading = time.perf_counter() - start
+        if not sample:
+            feeds = {spec.name: _random(spec, shapes[spec.name]) for spec in net.inputs}
+        report = {"model": str(model), "device": net.device, "precision": "fp32" if net.device == "cpu" else precision}
+        timings = {"inputs": shapes, "load_seconds": loading, **_measure(net, feeds, runs)}
+    if as_json:
+        print(json.dumps(report | timings))
+    else:
+        _show(report | timings)
+
+
+def _random(spec: TensorSpec, shape: Shape) -> Array:
+    """Bytes are taken for pixels. Other integers may be indices, for which only zero is safe."""
+    uniform = np.random.default_rng(0).random(shape, np.float32)
+    scale = 1 if spec.dtype.kind == "f" else 255 if spec.dtype == np.uint8 else 0
+    return np.asarray(uniform * scale).astype(spec.dtype)
+
+
+def _measure(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> dict[str, Any]:
+    seconds = _latencies(net, feeds, runs)
+    specs = {spec.name: spec for spec in net.inputs}
+    count, batched = signature.pictures_apart(specs, {name: x.shape for name, x in feeds.items()}) or (1, [])
+    if not count:
+        raise InputError("a batch of 0 leaves nothing to time")
+    if batched:
+        display.note(f"the model is fixed at batch 1, so it runs {count} times; the table is of one picture")
+        feeds = feeds | {name: feeds[name][:1] for name in batched}
+    program: Any = net._program(feeds)
+    on_gpu = net.device.startswith("cuda")
+    return {
+        "runs": len(seconds),
+        "gpu_seconds": count * program.gpu_seconds(feeds, len(seconds)) if on_gpu else None,
+        "host_seconds": {
+            "median": statistics.median(seconds),
+            "min": min(seconds),
+            "p99": float(np.percentile(seconds, 99)),
+        },
+        "steps": _steps(program, feeds),
+    }
+
+
+def _latencies(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> list[float]:
+    net.run(feeds)  # The first run also pins memory and, on the CPU, folds the weights.
+    seconds: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(seconds) < (runs or _MOST_RUNS):
+        start = time.perf_counter()
+        if not runs and len(seconds) >= _FEWEST_RUNS and start > deadline:
+            break
+        net.run(feeds)
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def _steps(program: Any, feeds: dict[str, Array]) -> list[dict[str, Any]]:
+    """The CPU has no plan: its steps are single operators, whose work is not counted."""
+    work: list[tuple[str, int | None, int | None]]
+    if isinstance(program, CpuProgram):
+        work = [(str(node.op), None, None) for node in program.graph.nodes]
+    else:
+        work = [(launch.label, launch.flops, launch.traffic) for launch in program.plan.launches]
+    return [
+        {"operation": label, "layers": names, "seconds": seconds, "flops": flops, "bytes": traffic}
+        for (label, flops, traffic), (names, seconds) in zip(work, program.profile(feeds), strict=True)
+    ]
+
+
+def _show(report: dict[str, Any]) -> None:
+    steps, host = report["steps"], report["host_seconds"]
+    total = sum(step["seconds"] for step in steps)
+    columns = {"#": ">", "Operation": "<", "Layers": "<", "µs": ">", "Share": ">"}
+    if report["device"] != "cpu":
+        columns |= {"TFLOP/s": ">", "GB/s": ">"}
+    display.table(columns, (_row(index, step, total)[: len(columns)] for index, step in enumerate(steps)))
+    rows = [
+        ("Model", report["model"]),
+        *(("Input", f"{name}: {'x'.join(map(str, shape))}") for name, shape in report["inputs"].items()),
+        ("Device", f"{report['device']}, {report['precision']}"),
+        ("Loading", f"{report['load_seconds']:.2f} s"),
+        ("Steps alone", f"{total * 1e3:.3f} ms in {len(steps)} steps"),
+    ]
+    if report["gpu_seconds"] is not None:
+        rows.append(("GPU time", f"{report['gpu_seconds'] * 1e3:.3f} ms"))
+    spread = f"median of {report['runs']}; best {host['min'] * 1e3:.3f}, 99th percentile {host['p99'] * 1e3:.3f}"
+    print()
+    display.facts([*rows, ("Host to host", f"{host['median'] * 1e3:.3f} ms ({spread})")])
+
+
+def _row(index: int, step: dict[str, Any], total: float) -> list[str]:
+    seconds = step["seconds"]
+    return [
+        str(index),
+        step["operation"],
+        display.layers(step["layers"]),
+        f"{seconds * 1e6:,.1f}",
+        f"{seconds / total:.1%}" if total else "",
+        f"{step['flops'] / seconds / 1e12:,.1f}" if step["flops"] and seconds else "",
+        f"{step['bytes'] / seconds / 1e9:,.0f}" if step["bytes"] and seconds else "",
+    ]

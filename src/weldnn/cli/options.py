@@ -1,0 +1,69 @@
+"""The arguments that several commands share."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from weldnn import signature
+from weldnn.errors import InputError
+from weldnn.graph.types import Shape, TensorSpec
+
+Model = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", help="An .onnx, a Darknet .cfg or a Caffe .prototxt file.", show_default=False),
+]
+Weights = Annotated[
+    str | None,
+    typer.Option(
+        "--weights", "-w", metavar="FILE", help='A .weights or .caffemodel file, or "random" for seeded ones.'
+    ),
+]
+Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="auto, cuda, cuda:N, cpu or interpret.")]
+Precision = Annotated[str, typer.Option("--precision", "-p", metavar="TYPE", help="fp32, tf32, fp16 or bf16.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="SHAPE",
+        help="An input's shape, as 8x3x224x224 or NAME=8x3x224x224. It may override the declared one.",
+    ),
+]
+Tensors = Annotated[
+    list[str] | None,
+    typer.Option("--tensor", metavar="NAME", help="A tensor to give in place of the model's outputs. May be repeated."),
+]
+KeepFp32 = Annotated[
+    list[str] | None,
+    typer.Option("--keep-fp32", metavar="NAME", help="A layer or tensor that stays in float32. May be repeated."),
+]
+Tune = Annotated[bool, typer.Option("--tune", help="Time candidate kernels first. The result is cached.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines in place of tables.")]
+
+GivenShapes = Shape | dict[str, Shape]
+
+
+def parse_shapes(texts: list[str] | None) -> GivenShapes | None:
+    """The --shape options as `load` takes them."""
+    shapes: dict[str, Shape] = {}
+    for text in texts or ():
+        name, _, sizes = text.rpartition("=")
+        parts = re.split(r"\s*[xX×,]\s*|\s+", sizes.strip("()[], "))
+        if not all(re.fullmatch(r"[0-9]{1,12}", part) for part in parts):
+            raise InputError(f"--shape {text!r} is not a shape such as 1x3x224x224 or NAME=1x3x224x224")
+        if name in shapes or (shapes and (not name or "" in shapes)):
+            raise InputError("give --shape once for each input, as NAME=SHAPE if there are several")
+        shapes[name] = tuple(map(int, parts))
+    return shapes.get("", shapes or None)
+
+
+def full_shapes(specs: Mapping[str, TensorSpec], given: GivenShapes | None) -> dict[str, Shape]:
+    """A shape for every input: the given one, or else the declared one."""
+    named = {} if given is None else given
+    if isinstance(named, dict):
+        for spec in specs.values():
+            if spec.declared is None and spec.name not in named and named.keys() <= specs.keys():
+                raise InputError(f"input {spec} has free sizes: give them with --shape")
+    return signature.as_shapes(specs, named)[0]
