@@ -73,6 +73,7 @@ def _accumulate(
     n: tl.tensor,
     BK: tl.constexpr,
     SPLIT: tl.constexpr,
+    TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> tl.tensor:
     depth = source.taps * source.channels
@@ -103,7 +104,7 @@ def _accumulate(
             b = tl.load(filters + k[:, None], k[:, None] < depth, 0.0)
         else:
             b = tl.load(filters + k[:, None])
-        total = dot(a, b, total, ELEMENT)
+        total = dot(b.T, a.T, total, ELEMENT) if TURNED else dot(a, b, total, ELEMENT)
     return total
 
 
@@ -123,6 +124,7 @@ def conv(
     BK: tl.constexpr,
     SPLIT: tl.constexpr,
     EARLY: tl.constexpr,
+    TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> None:
     """`filters` and `width`, which adds the output's lanes, count within one group."""
@@ -141,10 +143,12 @@ def conv(
     wait(schedule)
     if EARLY:
         operands = fetch(out, m, c, rows, columns)
-    total = tl.zeros((BM, BN), tl.float32)
+    total = tl.zeros((BN, BM) if TURNED else (BM, BN), tl.float32)
     for i in tl.static_range(len(sources)):
-        total = _accumulate(total, sources[i], located[i], group, n, BK, SPLIT, ELEMENT)
+        total = _accumulate(total, sources[i], located[i], group, n, BK, SPLIT, TURNED, ELEMENT)
     release(schedule)
+    if TURNED:
+        total = total.T
 
     last = True
     if SPLIT > 1:
@@ -208,6 +212,7 @@ class Convolution(Task[ConvConfig]):
             "BK": config.depth,
             "SPLIT": config.split,
             "EARLY": config.early,
+            "TURNED": config.turned,
             "ELEMENT": p.element,
         }
         return Call(conv, (tiles, config.split), arguments, config.warps, config.stages)

@@ -1,6 +1,9 @@
 """Convolution through the bulk copy engine (compute capability 9.0 and later).
 
 A tile is a box of pixels. Each tap reads that box shifted, and the engine supplies the padding's zeros.
+
+A box of several axes is always the product's second operand. As the first, Triton would pass it through registers,
+which is slower and, in release 3.6, gives results that change from run to run.
 """
 
 import math
@@ -36,7 +39,13 @@ class Source(NamedTuple):
 
 @triton.jit
 def _accumulate(
-    total: tl.tensor, source: tl.tuple, corner: tl.tuple, n: tl.tensor, BK: tl.constexpr, ELEMENT: tl.constexpr
+    total: tl.tensor,
+    source: tl.tuple,
+    corner: tl.tuple,
+    n: tl.tensor,
+    BK: tl.constexpr,
+    TURNED: tl.constexpr,
+    ELEMENT: tl.constexpr,
 ) -> tl.tensor:
     per_tap = (source.channels + BK - 1) // BK
     for step in range(source.taps * per_tap):
@@ -47,8 +56,11 @@ def _accumulate(
         for i in tl.static_range(len(corner)):
             at = at + (corner[i] + places[i] * source.axes[i].dilation - source.axes[i].pad,)
         # Past the last channel the input reads as zeros, so it does no harm that the weights run into the next tap.
-        a = source.x.load(at + (channel,)).reshape(total.shape[0], BK)
-        total = dot(a, source.w.load([n, tap * source.channels + channel]).T, total, ELEMENT)
+        pixels, filters = source.x.load(at + (channel,)), source.w.load([n, tap * source.channels + channel])
+        if TURNED:
+            total = dot(filters, pixels.reshape(total.shape[1], BK).T, total, ELEMENT)
+        else:
+            total = dot(pixels, filters.T, total, ELEMENT)
     return total
 
 
@@ -66,6 +78,7 @@ def _tile(
     BN: tl.constexpr,
     BK: tl.constexpr,
     EARLY: tl.constexpr,
+    TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> None:
     index = tl.where((schedule & BACKWARDS) != 0, tiles - 1 - index, index) & 0x7FFFFFFF
@@ -82,12 +95,12 @@ def _tile(
         index, within, pitch = index // along, within // box[i], pitch * sizes[i]
     if EARLY:
         operands = fetch(out, m, c, rows, c < width)
-    total = tl.zeros((BM, BN), tl.float32)
+    total = tl.zeros((BN, BM) if TURNED else (BM, BN), tl.float32)
     for i in tl.static_range(len(sources)):
-        total = _accumulate(total, sources[i], corner, n, BK, ELEMENT)
+        total = _accumulate(total, sources[i], corner, n, BK, TURNED, ELEMENT)
     if not EARLY:
         operands = fetch(out, m, c, rows, c < width)
-    finish(out, (total,), operands, m, c, rows, c < width)
+    finish(out, (total.T if TURNED else total,), operands, m, c, rows, c < width)
 
 
 @triton.jit
@@ -104,6 +117,7 @@ def conv_boxes(
     BK: tl.constexpr,
     RESIDENT: tl.constexpr,
     EARLY: tl.constexpr,
+    TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> None:
     for i in tl.static_range(len(sources)):
@@ -111,9 +125,9 @@ def conv_boxes(
     wait(schedule)
     if RESIDENT:
         for index in tl.range(tl.program_id(0), tiles, RESIDENT, flatten=True):
-            _tile(index, schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, ELEMENT)
+            _tile(index, schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, TURNED, ELEMENT)
     else:
-        _tile(tl.program_id(0), schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, ELEMENT)
+        _tile(tl.program_id(0), schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, TURNED, ELEMENT)
     release(schedule)
 
 
@@ -177,6 +191,7 @@ def call(problem: ConvProblem, config: ConvConfig) -> Call:
         "BK": config.depth,
         "RESIDENT": config.resident,
         "EARLY": config.early,
+        "TURNED": config.turned or len(config.box) > 1,
         "ELEMENT": problem.element,
     }
     return Call(conv_boxes, (min(config.resident or tiles, tiles),), arguments, config.warps, config.stages)

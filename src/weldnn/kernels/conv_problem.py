@@ -81,6 +81,8 @@ class ConvConfig(NamedTuple):
     """Programs that share one tile's depth. The last to finish adds up their parts, in a fixed order."""
     early: bool = False
     """Load the epilogue's operands before the main loop, which hides their latency and costs registers."""
+    turned: bool = False
+    """Multiply filters by pixels. The second operand may be the wider one, so this suits few filters."""
     box: tuple[int, ...] = ()
     """With the bulk copy engine: a tile's pictures, and its pixels along each axis."""
     resident: int = 0

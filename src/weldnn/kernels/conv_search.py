@@ -9,7 +9,7 @@ from weldnn.kernels.call import Target, cdiv, power_of_two
 from weldnn.kernels.conv_problem import ConvConfig, ConvProblem
 from weldnn.kernels.tensor import size_of
 
-MOST_CANDIDATES = 20
+MOST_CANDIDATES = 34
 
 _TILES = [
     # rows, columns, bytes of depth, warps, stages
@@ -20,10 +20,13 @@ _TILES = [
     (64, 32, 256, 4, 5),
     (64, 64, 256, 4, 4),
     (64, 64, 128, 4, 4),
+    (64, 64, 256, 8, 5),
+    (64, 128, 256, 8, 4),
     (64, 128, 128, 4, 4),
     (128, 16, 128, 4, 3),
     (128, 32, 128, 4, 3),
-    (128, 64, 128, 4, 4),
+    (128, 64, 128, 4, 3),
+    (128, 64, 128, 8, 6),
     (128, 128, 128, 4, 3),
     (128, 128, 128, 8, 3),
     (128, 128, 128, 8, 5),
@@ -76,7 +79,9 @@ def _pointer_configs(problem: ConvProblem, target: Target) -> Iterator[ConvConfi
         for split in 1, 2, 4, 8:
             config = ConvConfig(rows, columns, min(depth_bytes // size, deepest), warps, stages, split)
             steps, programs = _steps(problem, config), _programs(problem, config)
-            if split > 1 and (programs > 2 * target.processors or steps < 2 * len(problem.operands)):
+            if split > 1 and (
+                programs > 1.1 * target.processors * (1 + (rows * columns <= 4096)) or steps < 2 * len(problem.operands)
+            ):
                 break
             config = config._replace(stages=stages if steps > 2 else steps + 1, early=rows * columns <= 1024 * warps)
             while _shared_bytes(problem, config) > target.shared_memory and config.stages > 2:
@@ -93,7 +98,7 @@ def _box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
 
 
 def _box_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
-    if config.split > 1 or config.rows < 64:
+    if config.split > 1 or config.rows < 64 or (config.columns < 64 and len(conv_boxes.sizes(problem)) > 1):
         return
     widest = max(operand.channels for operand in problem.operands)
     boxed = config._replace(
@@ -121,8 +126,13 @@ def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
         set(_pointer_configs(problem, target)), key=lambda config: (_estimate(problem, config, target), config)
     )
     best = _estimate(problem, ranked[0], target)
-    configs = [config for config in ranked if _estimate(problem, config, target) < 1.8 * best][: MOST_CANDIDATES // 2]
-    more = [config._replace(early=not config.early) for config in configs[:2]]
+    configs = [config for config in ranked if _estimate(problem, config, target) < 2.0 * best][:15]
+    more = [
+        config._replace(early=not config.early)
+        for config in configs[:1]
+        + [c for c in configs if (c.rows, c.columns) in ((64, 128), (128, 64), (128, 128))][:3]
+    ]
+    more += [c._replace(turned=True) for c in configs if c.columns == 64 and c.rows >= 128 and c.split == 1][:2]
     if target.arch >= 90 and conv_boxes.suits(problem):
         more += [boxed for config in configs for boxed in _box_configs(problem, config, target)]
     return list(dict.fromkeys([untuned(problem, target), *configs, *more]))[:MOST_CANDIDATES]

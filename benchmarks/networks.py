@@ -1,0 +1,170 @@
+"""The benchmark's networks and memory-bound operators. YOLO stops at its raw heads."""
+
+import numpy as np
+
+from benchmarks.recipe import Recipe
+
+
+def resnet50(r, x):
+    x = r.max_pool(r.conv(x, 64, 7, 2, then="relu"), 3, 2)
+    for width, count, stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
+        for block in range(count):
+            step = stride if block == 0 else 1
+            y = r.conv(r.conv(r.conv(x, width, 1, then="relu"), width, 3, step, then="relu"), 4 * width, 1)
+            x = r.layer("relu", r.layer("add", y, r.conv(x, 4 * width, 1, step) if block == 0 else x))
+    return [r.classify(x, 1000)]
+
+
+def r3d18(r, x):
+    x = r.conv(x, 64, (3, 7, 7), (1, 2, 2), then="relu")
+    for width, stride in (64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1):
+        y = r.conv(r.conv(x, width, 3, stride, then="relu"), width, 3)
+        x = r.layer("relu", r.layer("add", y, r.conv(x, width, 1, stride) if stride > 1 else x))
+    return [r.classify(x, 400)]
+
+
+def _inverted_residuals(r, x, stages, activation, squeeze):
+    x = r.conv(x, 32, 3, 2, then=activation)
+    for expansion, size, width, count, stride in stages:
+        for block in range(count):
+            step, wide = stride if block == 0 else 1, x.channels * expansion
+            y = r.conv(x, wide, 1, then=activation) if expansion > 1 else x
+            y = r.conv(y, wide, size, step, groups=wide, then=activation)
+            if squeeze:
+                gate = r.conv(r.conv(r.layer("mean", y), x.channels // 4, 1, then=activation), wide, 1, then="sigmoid")
+                y = r.layer("mul", y, gate)
+            y = r.conv(y, width, 1)
+            x = r.layer("add", x, y) if step == 1 and x.channels == width else y
+    return [r.classify(r.conv(x, 1280, 1, then=activation), 1000)]
+
+
+def mobilenet_v2(r, x):
+    stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)
+    return _inverted_residuals(r, x, [(stage[0], 3, *stage[1:]) for stage in stages], "relu6", squeeze=False)
+
+
+def efficientnet_b0(r, x):
+    stages = [(1, 3, 16, 1, 1), (6, 3, 24, 2, 2), (6, 5, 40, 2, 2), (6, 3, 80, 3, 2)]
+    stages += [(6, 5, 112, 3, 1), (6, 5, 192, 4, 2), (6, 3, 320, 1, 1)]
+    return _inverted_residuals(r, x, stages, "swish", squeeze=True)
+
+
+def yolov4(r, x):
+    def chain(x, width, sizes):
+        for size in sizes:
+            x = r.conv(x, width if size == 1 else 2 * width, size, then="leaky")
+        return x
+
+    x, scales = r.conv(x, 32, 3, then="mish"), []
+    for width, count in (64, 1), (128, 2), (256, 8), (512, 8), (1024, 4):
+        x, half = r.conv(x, width, 3, 2, then="mish"), max(width // 2, 64)
+        aside, y = r.conv(x, half, 1, then="mish"), r.conv(x, half, 1, then="mish")
+        for _ in range(count):
+            y = r.layer("add", r.conv(r.conv(y, width // 2, 1, then="mish"), half, 3, then="mish"), y)
+        x = r.conv(r.concat(r.conv(y, half, 1, then="mish"), aside), width, 1, then="mish")
+        scales.append(x)
+    x = chain(x, 512, (1, 3, 1))
+    pools = [r.max_pool(x, size, 1) for size in (5, 9, 13)]
+    levels = [chain(r.concat(*pools[::-1], x), 512, (1, 3, 1))]
+    for width, lateral in (256, scales[3]), (128, scales[2]):
+        above = r.layer("upsample", chain(levels[-1], width, (1,)))
+        levels.append(chain(r.concat(chain(lateral, width, (1,)), above), width, (1, 3, 1, 3, 1)))
+    x = levels[2]
+    heads = [r.conv(chain(x, 128, (3,)), 255, 1)]
+    for width, lateral in (256, levels[1]), (512, levels[0]):
+        x = chain(r.concat(r.conv(x, width, 3, 2, then="leaky"), lateral), width, (1, 3, 1, 3, 1))
+        heads.append(r.conv(chain(x, width, (3,)), 255, 1))
+    return heads
+
+
+def yolov4_tiny(r, x):
+    def conv(x, filters, size, stride=1):
+        return r.conv(x, filters, size, stride, then="leaky")
+
+    x = conv(conv(x, 32, 3, 2), 64, 3, 2)
+    for width in 64, 128, 256:
+        x = conv(x, width, 3)
+        first = conv(r.layer("second_half", x, channels=width // 2, start=width // 2), width // 2, 3)
+        merged = conv(r.concat(conv(first, width // 2, 3), first), width, 1)
+        x = r.max_pool(r.concat(x, merged), 2, 2)
+    x = conv(conv(x, 512, 3), 256, 1)
+    coarse = r.conv(conv(x, 512, 3), 255, 1)
+    return [coarse, r.conv(conv(r.concat(r.layer("upsample", conv(x, 128, 1)), merged), 256, 3), 255, 1)]
+
+
+def segnet(r, x):
+    stages, pools = [(64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512)], []
+    for widths in stages:
+        for width in widths:
+            x = r.conv(x, width, 3, then="relu")
+        pools.append(r.layer("pool_with_indices", x))
+        x = r.layer("pick", pools[-1], index=0)
+    for widths in (512, 512, 512), (512, 512, 256), (256, 256, 128), (128, 64), (64,):
+        x = r.layer("unpool", x, r.layer("pick", pools.pop(), index=1))
+        for width in widths:
+            x = r.conv(x, width, 3, then="relu")
+    return [r.conv(x, 12, 3)]
+
+
+def style(r, x):
+    def unit(x, filters, size, stride=1):
+        return r.layer("relu", r.instance_norm(r.conv(x, filters, size, stride)))
+
+    x = unit(unit(unit(x, 32, 9), 64, 3, 2), 128, 3, 2)
+    for _ in range(5):
+        x = r.layer("add", x, r.instance_norm(r.conv(unit(x, 128, 3), 128, 3)))
+    for width in 64, 32:
+        x = unit(r.layer("upsample", x), width, 3)
+    return [r.conv(x, 3, 9)]
+
+
+NETWORKS = {
+    "resnet50": (resnet50, (3, 224, 224)),
+    "mobilenet_v2": (mobilenet_v2, (3, 224, 224)),
+    "efficientnet_b0": (efficientnet_b0, (3, 224, 224)),
+    "yolov4": (yolov4, (3, 608, 608)),
+    "yolov4_tiny": (yolov4_tiny, (3, 416, 416)),
+    "segnet": (segnet, (3, 352, 480)),
+    "style": (style, (3, 512, 512)),
+    "r3d18": (r3d18, (3, 16, 112, 112)),
+}
+
+SIDE = 256
+
+
+def _planes(r, batch, channels=64, side=SIDE):
+    return r.input(np.resize(r.noise(1_000_003).astype(np.float16), (batch, channels, side, side)))
+
+
+def _unpool(r, batch):
+    x = _planes(r, batch, side=SIDE // 2)
+    corners = np.arange(SIDE * SIDE).reshape(SIDE, SIDE)[::2, ::2]
+    places = np.resize(r.random.choice([0, 1, SIDE, SIDE + 1], 1_000_003), r.inputs[0].shape)
+    return [r.layer("unpool", x, r.input(corners + places))]
+
+
+def _pool(r, batch):
+    both = r.layer("pool_with_indices", _planes(r, batch))
+    return [r.layer("pick", both, index=index) for index in (0, 1)]
+
+
+OPERATORS = {
+    "eltwise": lambda r, n: [r.layer("weighted_sum", *(_planes(r, n) for _ in range(3)), coeffs=(2, 0.5, -1))],
+    "shortcut": lambda r, n: [r.layer("shortcut", _planes(r, n), _planes(r, n, 32))],
+    "pool_with_indices": _pool,
+    "unpool": _unpool,
+    "mvn_per_channel": lambda r, n: [r.layer("mvn", _planes(r, n), split_axis=2)],
+    "mvn_across_channels": lambda r, n: [r.layer("mvn", _planes(r, n), split_axis=1)],
+    "depthwise": lambda r, n: [r.conv(_planes(r, n), 64, 3, groups=64, then="relu6")],
+}
+
+
+def recipe_of(name, batch):
+    r = Recipe()
+    if name in OPERATORS:
+        outputs = OPERATORS[name](r, batch)
+    else:
+        network, shape = NETWORKS[name]
+        outputs = network(r, r.input(np.random.default_rng(1).standard_normal((batch, *shape), np.float32)))
+    r.outputs = tuple(output.index for output in outputs)
+    return r
