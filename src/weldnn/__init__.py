@@ -1,8 +1,18 @@
 """weldnn runs trained vision networks on NVIDIA GPUs."""
 
+import importlib
+from types import ModuleType
+
 from weldnn import ops
 from weldnn.errors import DeviceError, InputError, ModelError, WeldnnError
 from weldnn.graph.builder import Builder
 from weldnn.net import Net, load
 
 __all__ = ["Builder", "DeviceError", "InputError", "ModelError", "Net", "WeldnnError", "load", "ops"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The larger parts are imported when first used."""
+    if name in ("dnn", "onnx_backend"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -40,29 +40,28 @@ def _generated(source: str) -> types.ModuleType:
     return module
 
 
-def _texts(function: triton.JITFunction) -> frozenset[str]:
-    """The source of a function and of all of weldnn's that it uses."""
-    texts, scope = {function.src}, function.fn.__globals__
-    names = function.fn.__code__.co_names
-    modules = [scope[name] for name in names if isinstance(scope.get(name), types.ModuleType)]
-    for used in [scope.get(name) for name in names] + [vars(module).get(name) for module in modules for name in names]:
-        if isinstance(used, triton.JITFunction) and used is not function and used.__module__.startswith("weldnn"):
-            texts |= _texts(used)
-        elif isinstance(used, tl.constexpr):
-            texts.add(repr(used))
-    return frozenset(texts)
-
-
 @functools.cache
-def _code_digest(name: str, used: frozenset[str]) -> str:
-    texts = _texts(function_of(name)).union(*(_texts(function_of(other)) for other in used))
+def _code_digest(functions: frozenset[str]) -> str:
+    """Of these functions' source, and that of all of weldnn's that they use."""
+    pending, texts = [function_of(name) for name in functions], set[str]()
+    while pending:
+        function = pending.pop()
+        if function.src not in texts:
+            texts.add(function.src)
+            scope, names = function.fn.__globals__, function.fn.__code__.co_names
+            modules = [vars(scope[name]) for name in names if isinstance(scope.get(name), types.ModuleType)]
+            for used in (space.get(name) for space in (scope, *modules) for name in names):
+                if isinstance(used, triton.JITFunction) and used.__module__.startswith("weldnn"):
+                    pending.append(used)
+                elif isinstance(used, tl.constexpr):
+                    texts.add(repr(used))
     return hashlib.sha256("".join([triton.__version__, *sorted(texts)]).encode()).hexdigest()
 
 
 def kernel_key(kernel: Kernel, arch: int) -> str:
     """Changes with anything that changes the compiled code."""
     used = {f"scalar:{name}" for name in re.findall(r"scalar\.(\w+)", kernel.source)}
-    code = _code_digest(kernel.function, frozenset(used | {"intrinsics:narrow", "intrinsics:widen"}))
+    code = _code_digest(frozenset(used | {kernel.function, "intrinsics:narrow", "intrinsics:widen"}))
     return hashlib.sha256(f"{arch} {code} {kernel!r}".encode()).hexdigest()[:40]
 
 

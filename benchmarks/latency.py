@@ -1,0 +1,131 @@
+"""What a caller waits for besides the GPU's work: the first answer, the host's share of a call, and new sizes.
+
+usage: python -m benchmarks.latency [first] [call] [sizes] [dnn=YOLOV4.CFG]
+"""
+
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+import weldnn
+from benchmarks.networks import recipe_of
+from benchmarks.ours import graph_of, median_seconds
+from weldnn import dnn
+from weldnn.runtime.gpu import Gpu, check
+
+FIRST_ANSWER = """
+import sys, numpy, weldnn
+net = weldnn.load(sys.argv[1], device="cuda", precision="fp16", tune=sys.argv[2] == "True")
+net.run(numpy.ones((1, 3, 224, 224), "float32"))
+print(flush=True)
+"""
+
+
+def resnet_as_onnx(shape):
+    from onnx import TensorProto, helper, numpy_helper
+
+    recipe, nodes, weights = recipe_of("resnet50", 1), [], []
+
+    def node(kind, *inputs, **attributes):
+        nodes.append(helper.make_node(kind, inputs, [f"t{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def constant(array):
+        weights.append(numpy_helper.from_array(array, f"w{len(weights)}"))
+        return weights[-1].name
+
+    operations = {
+        "conv": lambda *inputs, stride, padding, groups: node("Conv", *inputs, strides=stride, pads=padding * 2),
+        "max_pool": lambda x, size, stride, padding: node(
+            "MaxPool", x, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[padding] * 4
+        ),
+        "relu": lambda x: node("Relu", x),
+        "add": lambda x, y: node("Add", x, y),
+        "mean": lambda x: node("GlobalAveragePool", x),
+        "linear": lambda x, *rest: node("Gemm", node("Flatten", x), *rest, transB=1),
+    }
+    (y,) = recipe.run(operations, ["x"], [list(map(constant, layer.weights)) for layer in recipe.layers])
+    ports = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, s)] for name, s in (("x", shape), (y, (1, 1000)))]
+    graph = helper.make_graph(nodes, "resnet50", *ports, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+def first():
+    """From starting Python to ResNet-50's first result."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "resnet50.onnx")
+        model.write_bytes(resnet_as_onnx((1, 3, 224, 224)).SerializeToString())
+        for tune in False, True:
+            for cache in "an empty", "a full":
+                environment = os.environ | {"WELDNN_CACHE_DIR": f"{folder}/cache-{tune}"}
+                command, start = [sys.executable, "-c", FIRST_ANSWER, model, str(tune)], time.perf_counter()
+                with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+                    assert process.stdout.readline()
+                    seconds = time.perf_counter() - start
+                print(f"first answer, tune={tune}, from {cache} cache: {seconds:.2f} s", flush=True)
+
+
+def call():
+    """`Net.run` against the bare driver calls that it cannot do without."""
+    recipe = recipe_of("resnet50", 1)
+    with weldnn.load(graph_of(recipe), device="cuda", precision="fp16") as net:
+        (x,), program = recipe.inputs, net._program({"x0": recipe.inputs[0]})
+        whole = median_seconds(lambda: net.run(x), 2000)
+        stream, (staged,), host = program._stream.handle, program._staged, program._upload.address
+        inlet, outlet = program._blocks["input"], program._blocks["output"]
+
+        def bare():
+            staged[...] = x
+            cu.cuMemcpyHtoDAsync(inlet.address, host, inlet.nbytes, stream)
+            cu.cuGraphLaunch(program.graph._handle, stream)
+            cu.cuMemcpyDtoHAsync(host, outlet.address, outlet.nbytes, stream)
+            cu.cuStreamSynchronize(stream)
+
+        with Gpu.get(0):
+            least = median_seconds(bare, 2000)
+    print(f"a call: {whole * 1e6:.0f} us, of which {least * 1e6:.0f} are one copy, the transfers and the GPU's work")
+
+
+def sizes():
+    """Untuned ResNet-50 on 200 random new sizes, compiling included."""
+
+    def memory():
+        with Gpu.get(0):
+            check(found := cu.cuMemGetInfo())
+        return (found[2] - found[1]) >> 20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+    random, times = np.random.default_rng(0), []
+    with weldnn.load(resnet_as_onnx((1, 3, "h", "w")), device="cuda", precision="fp16") as net:
+        for index, size in enumerate([(224, 224), *random.integers(128, 640, (200, 2))]):
+            x, start = np.ones((1, 3, *size), np.float32), time.perf_counter()
+            net.run(x)
+            times.append(time.perf_counter() - start)
+            if index in (100, 200):
+                print("after {} sizes: {} MB on the GPU, {} MB on the host".format(index, *memory()))
+    print("a new size: median {:.3f} s, 95th percentile {:.3f} s".format(*np.percentile(times[1:], [50, 95])))
+
+
+def script(cfg):
+    """A `cv2.dnn` script's `setInput` and `forward` in fp16, from host array to host arrays."""
+    net = dnn.readNetFromDarknet(cfg, "random")
+    net.setPreferableTarget(dnn.DNN_TARGET_CUDA_FP16)
+    blob, names = np.random.default_rng(0).random((1, 3, 608, 608), np.float32), net.getUnconnectedOutLayersNames()
+
+    def forward():
+        net.setInput(blob)
+        return net.forward(names)
+
+    print(f"setInput and forward at 608: {median_seconds(forward, 200) * 1e3:.2f} ms, {[y.shape for y in forward()]}")
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:] or ["first", "call", "sizes"]:
+        name, *values = argument.split("=", 1)
+        {"first": first, "call": call, "sizes": sizes, "dnn": script}[name](*values)

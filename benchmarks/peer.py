@@ -1,0 +1,55 @@
+"""Peers prepare side by side in processes of their own, and are timed one at a time."""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import Case
+
+
+def relative_error(outputs, references):
+    """The worst output's ‖y − reference‖ / ‖reference‖."""
+    pairs = zip(outputs, references, strict=True)
+    return float(
+        np.max([np.linalg.norm((y - r).astype(np.float32)) / np.linalg.norm(r.astype(np.float32)) for y, r in pairs])
+    )
+
+
+class Peer:
+    """A running peer process."""
+
+    def __init__(self, module, cases, folder):
+        command = [sys.executable, "-m", f"benchmarks.{module}", str(folder), *map(str, cases)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def wait_until_prepared(self):
+        self._process.stdout.readline()
+
+    def measure(self):
+        """For each case, the peer's figures. A peer that failed has said why, and has none."""
+        answer, _ = self._process.communicate("\n")
+        return json.loads(answer) if self._process.returncode == 0 else {}
+
+
+def serve(prepare):
+    """The peer process. `prepare(case, folder)` gives the function that measures."""
+    with os.fdopen(os.dup(1), "w") as answers:
+        os.dup2(2, 1)
+        prepared = {text: prepare(Case.parse(text), Path(sys.argv[1])) for text in sys.argv[2:]}
+        print("prepared", file=answers, flush=True)
+        if sys.stdin.readline():
+            json.dump({text: measure() for text, measure in prepared.items()}, answers)
+
+
+@contextlib.contextmanager
+def gpu_alone(folder):
+    """Keeps the other peers off the GPU while this one times its own candidates."""
+    with open(folder / "gpu.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

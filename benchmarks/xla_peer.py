@@ -1,0 +1,71 @@
+"""XLA through JAX, in fp16 and channels last. Calls are queued back to back, so it is timed on batches only."""
+
+import os
+import statistics
+import time
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.peer import gpu_alone, serve
+
+
+def _conv(x, w, bias, stride, padding, groups):
+    layouts, pads = ("NHWC", "OHWI", "NHWC"), [(n, n) for n in padding]
+    return (
+        jax.lax.conv_general_dilated(x, w, stride, pads, dimension_numbers=layouts, feature_group_count=groups) + bias
+    )
+
+
+def _max_pool(x, size, stride, padding):
+    pads = (0, 0), (padding, padding), (padding, padding), (0, 0)
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, size, size, 1), (1, stride, stride, 1), pads)
+
+
+OPERATIONS = {
+    "conv": _conv,
+    "linear": lambda x, w, bias: x.reshape(len(x), -1) @ w.T + bias,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "leaky": lambda x: jax.nn.leaky_relu(x, 0.1),
+    "swish": jax.nn.swish,
+    "mish": jax.nn.mish,
+    "sigmoid": jax.nn.sigmoid,
+    "add": jnp.add,
+    "mul": jnp.multiply,
+    "mean": lambda x: x.mean((1, 2), keepdims=True),
+    "concat": lambda *parts: jnp.concatenate(parts, -1),
+    "second_half": lambda x, start: x[..., start:],
+    "upsample": lambda x: x.repeat(2, 1).repeat(2, 2),
+    "max_pool": _max_pool,
+}
+
+
+def _on_gpu(array):
+    return jax.device_put((np.moveaxis(array, 1, -1) if array.ndim == 4 else array).astype(np.float16, order="C"))
+
+
+def prepare(case, folder):
+    recipe = case.recipe()
+    arguments = [_on_gpu(x) for x in recipe.inputs], [[_on_gpu(w) for w in layer.weights] for layer in recipe.layers]
+    lowered = jax.jit(lambda inputs, weights: recipe.run(OPERATIONS, inputs, weights)).lower(*arguments)
+    with gpu_alone(folder):
+        compiled = lowered.compile()
+        jax.block_until_ready(compiled(*arguments))
+
+    def measure():
+        times = []
+        for _ in range(7):
+            start = time.perf_counter()
+            jax.block_until_ready([compiled(*arguments) for _ in range(30)])
+            times.append((time.perf_counter() - start) / 30)
+        return {"xla": statistics.median(times)}
+
+    return measure
+
+
+if __name__ == "__main__":
+    serve(prepare)
