@@ -1,8 +1,9 @@
 """Arrays in .npy and .npz files. Nothing is ever pickled or unpickled."""
 
+import contextlib
 import os
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +32,20 @@ def read(path: Path) -> Array | dict[str, Array]:
     return arrays["arr_0"] if isinstance(arrays, dict) and list(arrays) == ["arr_0"] else arrays
 
 
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Names the file whose arrays do not suit the network."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """The file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".weldnn-{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             if path.suffix.lower() == ".npy":
                 np.save(file, *arrays.values(), allow_pickle=False)  # type: ignore[misc, arg-type]
@@ -49,7 +59,8 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
     except OSError as error:
         raise InputError(f"{path}: cannot write the results: {error.strerror}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def destinations(inputs: Sequence[Path], output: Path, protected: Iterable[Path]) -> list[Path]:

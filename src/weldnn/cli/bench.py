@@ -44,7 +44,9 @@ def bench(
     start = time.perf_counter()
     graph = formats.read(model, weights)
     if sample:
-        feeds = signature.as_feeds(graph.specs, arrays.read(sample))
+        stored = arrays.read(sample)
+        with arrays.blaming(sample):
+            feeds = signature.as_feeds(graph.specs, stored)
         shapes = {name: array.shape for name, array in feeds.items()}
     else:
         shapes = options.full_shapes(graph.specs, given)

@@ -19,6 +19,8 @@ _OPTIONS = {
     'weights="random"': "--weights random",
     "`shapes=`": "--shape",
     "tune=True needs shapes=": "--tune needs --shape",
+    "give a dict with an array": "give a .npz file with an array",
+    "give a dict with a shape": "give --shape NAME=SHAPE",
     "shapes: ": "--shape: ",
     "keep_fp32: ": "--keep-fp32: ",
 }

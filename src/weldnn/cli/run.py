@@ -1,6 +1,7 @@
 """`weldnn run`."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from weldnn.cli import arrays, display, options
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
 
-_STATISTICS = {"min": np.min, "mean": np.mean, "max": np.max}
+_STATISTICS: dict[str, Callable[[Array], Any]] = {"min": np.min, "mean": np.mean, "max": np.max}
 
 
 def run(
@@ -60,7 +61,9 @@ def run(
         for path, target in zip(inputs, targets, strict=True):
             record: dict[str, Any] = {"input": str(path)}
             try:
-                results = _run_file(net, path)
+                feeds = arrays.read(path)
+                with arrays.blaming(path):
+                    results = net.run(feeds)
                 if target:
                     arrays.write(target, results)
             except (InputError, OSError, MemoryError) as error:
@@ -75,15 +78,6 @@ def run(
                 _show(record)
     if failed:
         raise typer.Exit(1)
-
-
-def _run_file(net: weldnn.Net, path: Path) -> dict[str, Array]:
-    feeds = arrays.read(path)
-    try:
-        return net.run(feeds)
-    except InputError as error:
-        message = str(error).replace("give a dict with", "give a .npz file with")
-        raise InputError(f"{path}: {message}") from None
 
 
 def _summary(array: Array) -> dict[str, Any]:
