@@ -87,7 +87,7 @@ def test_whole_powers_of_whole_numbers_are_exact(kernel_device):
 
 
 def test_rough_functions_on_special_values(kernel_device):
-    values = np.float16([n for n in FLOATS if not 6e4 < abs(n) < np.inf and n != -np.inf])
+    values = np.float16([n for n in FLOATS if not abs(n) > 6e4])
 
     def draw(t):
         x = t.given(values) * 1

@@ -1,0 +1,57 @@
+"""Random graphs: through each pass, through the kernels, and through onnxruntime."""
+
+import numpy as np
+import pytest
+
+import weldnn
+from tests.core.harness import assert_close
+from tests.core.random_graphs import random_model
+from weldnn import formats
+from weldnn.compiler import planner
+from weldnn.compiler.backend import PRECISIONS, Options
+from weldnn.graph.evaluate import evaluate
+from weldnn.graph.trace import specialize
+from weldnn.kernels.call import Target
+
+SEEDS = range(40)
+ON_GPU = range(12)
+
+
+def concrete(model, feeds):
+    return specialize(formats.read(model), {name: array.shape for name, array in feeds.items()})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_each_pass_keeps_the_results(seed):
+    model, feeds = random_model(seed)
+    graph, stages = concrete(model, feeds), {}
+    planner.lower(graph, Options(), Target(), stages.__setitem__)
+    assert len(stages) > 1
+    for name, stage in stages.items():
+        results = {key: array.astype(np.float32) for key, array in evaluate(stage, feeds, np.float64).items()}
+        assert_close(results, graph, feeds, note=f"after {name}")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_reference_agrees_with_onnxruntime(seed):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, feeds = random_model(seed)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    theirs = session.run(None, {name: np.ascontiguousarray(array) for name, array in feeds.items()})
+    graph = concrete(model, feeds)
+    assert_close(dict(zip(graph.outputs, theirs, strict=True)), graph, feeds)
+
+
+@pytest.mark.parametrize(
+    ("device", "seed"),
+    [(device, seed) for device in ("cpu", "interpret", "cuda") for seed in (ON_GPU if device == "cuda" else SEEDS)],
+    indirect=["device"],
+)
+def test_on_a_device(device, seed):
+    model, feeds = random_model(seed)
+    precision = "fp32" if seed % 2 or device == "cpu" else PRECISIONS[1 + seed // 2 % 3]
+    with weldnn.load(model, device=device, precision=precision) as net:
+        assert_close(net.run(feeds), concrete(model, feeds), feeds, precision)
