@@ -23,7 +23,7 @@ def bench(
     model: options.Model,
     sample: Annotated[
         Path | None,
-        typer.Argument(metavar="[INPUT]", help="A .npy or .npz file to time it on, in place of random numbers."),
+        typer.Argument(metavar="INPUT", help="A .npy or .npz file to time it on, in place of random numbers."),
     ] = None,
     weights: options.Weights = None,
     as_json: options.Json = False,

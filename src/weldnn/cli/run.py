@@ -21,7 +21,7 @@ def run(
     inputs: Annotated[
         list[Path],
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Each is one run: a .npy file, or a .npz file with an array for each input's name.",
             show_default=False,
         ),
