@@ -103,11 +103,11 @@ def assert_close(results, graph, feeds, precision="fp32", note=""):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=2 * rounding + unit, err_msg=where)
 
 
-def across_precisions(names, on_gpu=1):
+def across_precisions(names):
     """Each case interpreted in every precision. The GPU, where each kernel costs a compile, takes them in turns."""
     turns = "fp16", "fp32", "bf16", "fp16", "tf32"
     rows = [("interpret", precision, name) for name in names for precision in PRECISIONS]
-    rows += [("cuda", turns[(i + j) % len(turns)], name) for i, name in enumerate(names) for j in range(on_gpu)]
+    rows += [("cuda", turns[i % len(turns)], name) for i, name in enumerate(names)]
     return pytest.mark.parametrize(("kernel_device", "precision", "name"), rows, indirect=["kernel_device"])
 
 

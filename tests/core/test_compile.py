@@ -17,7 +17,7 @@ from weldnn.kernels.call import Target
 from weldnn.kernels.conv_problem import ConvConfig
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
-TESTED_ELSEWHERE = {"attention", "gather", "index", "ranking", "regions", "suppress"}
+TESTED_ELSEWHERE = {"attention", "gather", "ranking", "regions", "scan", "scatter", "suppress"}
 """Modules of detection, indexing and attention kernels, which are compiled beside their operators' tests."""
 
 

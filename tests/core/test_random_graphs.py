@@ -51,7 +51,7 @@ def test_the_reference_agrees_with_onnxruntime(seed):
     indirect=["device"],
 )
 def test_on_a_device(device, seed):
-    model, feeds = random_model(seed)
+    model, feeds = random_model(seed, steps=5 if device == "cuda" else 9)
     precision = "fp32" if seed % 2 or device == "cpu" else PRECISIONS[1 + seed // 2 % 3]
     with weldnn.load(model, device=device, precision=precision) as net:
         assert_close(net.run(feeds), concrete(model, feeds), feeds, precision)

@@ -30,25 +30,26 @@ CONVS = CASES | {
     "residual 1x1": residual((3, 96, 7, 9), (40, 96, 1, 1), (3, 40, 7, 9)),
     "residual 3-D": residual((1, 16, 3, 5, 6), (16, 16, 2, 1, 3), (1, 16, 2, 5, 6), padding=[0, 0, 1]),
 }
-SMALL, LARGE = ConvConfig(32, 32, 32, 4, 3), ConvConfig(64, 32, 32, 4, 3)
+SMALL, LARGE, BOXED = ConvConfig(32, 32, 32, 4, 3), ConvConfig(64, 32, 32, 4, 3), ConvConfig(64, 64, 32, 4, 3)
 HAND_MADE = [
     ("residual", "fp16", SMALL),
     ("residual", "fp32", LARGE._replace(early=True)),
     ("residual", "fp16", LARGE._replace(split=4, early=True)),
     ("residual", "tf32", SMALL._replace(split=3)),
     ("residual 1x1", "bf16", LARGE._replace(split=8)),
+    ("residual", "fp16", ConvConfig(128, 64, 32, 4, 3, turned=True)),
     ("3x3", "fp16", LARGE._replace(depth=16, split=2)),
     ("groups", "fp16", LARGE._replace(split=2)),
     ("transposed", "fp16", SMALL._replace(columns=16, split=2)),
     ("projection shortcut", "fp32", SMALL._replace(split=2)),
-    ("residual", "fp16", LARGE._replace(box=(1, 4, 16))),
-    ("residual", "bf16", LARGE._replace(box=(2, 8, 4), early=True, resident=4)),
-    ("residual 1x1", "tf32", LARGE._replace(box=(64,))),
-    ("residual 1x1", "fp16", LARGE._replace(box=(64,), resident=4)),
-    ("residual 3-D", "fp16", LARGE._replace(box=(1, 2, 4, 8), depth=16)),
-    ("asymmetric dilated", "fp16", LARGE._replace(box=(1, 8, 8), depth=16)),
-    ("projection shortcut", "fp16", LARGE._replace(box=(2, 4, 8), depth=16)),
-    ("transposed", "fp16", LARGE._replace(box=(1, 8, 8), depth=16)),
+    ("residual", "fp16", BOXED._replace(box=(1, 4, 16))),
+    ("residual", "bf16", BOXED._replace(box=(2, 8, 4), early=True, resident=2)),
+    ("residual 1x1", "tf32", BOXED._replace(box=(64,))),
+    ("residual 1x1", "fp16", BOXED._replace(box=(64,), resident=2, turned=True)),
+    ("residual 3-D", "fp16", BOXED._replace(box=(1, 2, 4, 8), depth=16)),
+    ("asymmetric dilated", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
+    ("projection shortcut", "fp16", BOXED._replace(box=(2, 4, 8), depth=16)),
+    ("transposed", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
 ]
 
 
