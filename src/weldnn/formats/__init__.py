@@ -87,7 +87,7 @@ def kind_of(source: Source) -> str | None:
     text = data[: 1 << 16].decode("utf-8-sig", "replace")
     if re.search(r"^\s*\[\s*net(work)?\s*\]", text, re.MULTILINE | re.IGNORECASE):
         return "darknet"
-    if re.search(r"^\s*(layers?\s*:?\s*\{|input\s*:)", text, re.MULTILINE):
+    if re.search(r"\blayers?\s*:?\s*[{<]|^\s*input\s*:", text, re.MULTILINE):
         return "caffe"
     if data[:1] in (b"\x0a", b"\x12", b"\x1a", b"\xa2") and b"\x00" in data[: 1 << 16]:
         return ".caffemodel"
