@@ -1,5 +1,6 @@
 """A network's inputs and outputs: what they are, and whether a caller's arrays and shapes suit them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 
 from weldnn.errors import InputError, ModelError
 from weldnn.graph.core import Graph, suggestion
+from weldnn.graph.ops.conv import MatMul
+from weldnn.graph.ops.reduce import AlongAxes
 from weldnn.graph.trace import Question, specialize
 from weldnn.graph.types import FLOAT32, Array, Shape, TensorSpec, TensorType
 
@@ -111,6 +114,27 @@ def _output_types(graph: Graph, shapes: Shapes) -> list[TensorType] | None:
         return None
 
 
+def _keeps_pictures_apart(graph: Graph, ones: Shapes, shapes: Shapes, count: int) -> bool:
+    """Whether a batch stacks the results, makes every tensor `count` times larger, and lengthens no sum."""
+    try:
+        single, batch = specialize(graph, ones), specialize(graph, shapes)
+    except (ModelError, Question):
+        return False
+    stacked = [(count, *value.shape[1:]) for value in single.outputs.values() if value.shape[:1] == (1,)]
+    grown = {(size * count, length) for size, length in _work(single)}
+    return [value.shape for value in batch.outputs.values()] == stacked and _work(batch) == grown
+
+
+def _work(graph: Graph) -> set[tuple[int, int]]:
+    """The size of each tensor, with the length of the axes that it is computed along."""
+    work = {(value.type.size, 1) for value in graph.inputs.values()}
+    for node in graph.nodes:
+        axes = node.op.axes if isinstance(node.op, AlongAxes) else (-1,) if isinstance(node.op, MatMul) else ()
+        length = math.prod(node.inputs[0].shape[axis] for axis in axes)
+        work.update((value.type.size, length) for value in node.outputs)
+    return work
+
+
 def admit_shapes(graph: Graph, shapes: Shapes) -> tuple[Graph, Shapes]:
     """Frees the declared sizes that these shapes override, and gives the shapes to prepare.
 
@@ -122,9 +146,7 @@ def admit_shapes(graph: Graph, shapes: Shapes) -> tuple[Graph, Shapes]:
     }
     if ones != shapes:
         count = next(shape[0] for name, shape in shapes.items() if shape != ones[name])
-        single = _output_types(graph, ones) or []
-        stacked = [t.with_shape((count, *t.shape[1:])) for t in single if t.shape[:1] == (1,)]
-        shapes = shapes if _output_types(graph, shapes) == stacked else ones
+        shapes = shapes if _keeps_pictures_apart(graph, ones, shapes, count) else ones
     specs = dict(graph.specs)
     for name, spec in graph.specs.items():
         if spec.shape is not None and not _fits(spec, shapes[name]):

@@ -125,9 +125,14 @@ def test_preparing_a_batch_does_not_merge_pictures_either(head):
     assert_allclose(weldnn.load(graph, device="cpu", shapes=x.shape).run(x)["out"], apart, atol=1e-5)
 
 
+def test_a_batch_that_the_graph_keeps_apart_runs_as_one():
+    graph = model((1, 5, 3, 4), lambda b, y: b.softmax(b.linear(b.flatten(b.global_pool(y)), WEIGHTS.T)))
+    assert weldnn.load(graph, device="cpu", shapes=(3, 5, 3, 4)).inputs[0].shape == (None, 5, 3, 4)
+
+
 def test_results_that_cannot_be_stacked():
     net = weldnn.load(model((1, 5, 3, 4), lambda b, y: b.reshape(y, [-1])), device="cpu")
-    with pytest.raises(InputError, match="'out' of shape .72,. cannot be stacked"):
+    with pytest.raises(InputError, match=r"'out' of shape \(72,\) cannot be stacked"):
         net.run(frame(2))
 
 
