@@ -126,6 +126,12 @@ def test_a_block_spelled_out_in_many_nodes_is_one_launch():
     case.check("interpret")
 
 
+@pytest.mark.parametrize("scale", [1e-7, 1e7])
+def test_a_scale_does_not_push_weights_out_of_half_precision(scale):
+    plain, scaled = (Case(lambda t, s=s: conv(t) * s).run("interpret", "fp16")["y0"] for s in (1, scale))
+    np.testing.assert_allclose(scaled, plain * scale, rtol=1e-6)
+
+
 def test_a_chain_longer_than_one_launch_may_hold():
     def draw(t):
         x = t.x(5)

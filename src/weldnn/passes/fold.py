@@ -55,10 +55,15 @@ def _scaled(b: Rewriter, x: Value, scale: Value) -> Value | None:
     return b.apply(op, source, b.reshape(grouped, w.shape))
 
 
+def _moderate(scale: Value) -> bool:
+    """Whether ordinary weights, so scaled, stay in the range of half precision. An epilogue can apply any scale."""
+    return scale.constant is not None and 2**-8 <= float(np.abs(scale.constant.array).max(initial=0)) <= 2**12
+
+
 def fold_scale(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     """The multiplication of a batch norm goes into the weights before it."""
     if op == Map("mul") and (found := _with_constant(inputs)) and found[1].type.size <= max(found[0].shape, default=1):
-        return _scaled(b, *found)
+        return _scaled(b, *found) if _moderate(found[1]) else None
     return None
 
 
