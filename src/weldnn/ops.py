@@ -42,7 +42,11 @@ def conv(
     Padding is "valid", "same", "same_lower", a number, or for each axis a number or a (before, after) pair.
     An activation is a name, or a name and its parameters: `("relu", {"slope": 0.1})`.
     """
-    name, parameters = (activation, {}) if isinstance(activation, str) else activation
+    match (activation, {}) if isinstance(activation, str) else activation:
+        case [str(name), Mapping() as parameters]:
+            pass
+        case _:
+            raise InputError(f"activation must be a name, or a name and a dict of parameters, not {activation!r}")
     arrays = _floats({"x": x} if residual is None else {"x": x, "residual": residual})
     dtype = arrays["x"].dtype
 
@@ -68,6 +72,8 @@ def eltwise(
     precision: str = "fp32",
 ) -> Array:
     """Combines two or more inputs from left to right, with broadcasting: sum, product, max, min, sub or div."""
+    if not np.iterable(inputs):
+        raise InputError(f"inputs must be a sequence of arrays, not {inputs!r}")
     arrays = _floats({f"inputs[{i}]": x for i, x in enumerate(inputs)})
     return _run("eltwise", lambda b, *values: b.eltwise(values, op, coeffs), arrays, device, precision)[0]
 
@@ -122,8 +128,8 @@ def max_unpool(
     `output_size` is the spatial size or the whole shape. By default it is what the window implies.
     """
     arrays = _floats({"x": x}) | {"indices": _numbers("indices", indices)}
-    if output_size is not None and tuple(output_size)[: 2 - arrays["x"].ndim] == arrays["x"].shape[:2]:
-        output_size = output_size[2:]
+    if np.iterable(output_size) and tuple(output_size)[: 2 - arrays["x"].ndim] == arrays["x"].shape[:2]:
+        output_size = tuple(output_size)[2:]
 
     def build(b: Builder, x: Value, indices: Value) -> Value:
         return b.max_unpool(x, indices, kernel, stride=stride, padding=padding, output_size=output_size)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.core.harness import Case
-from weldnn import InputError, ops
+from weldnn import Builder, InputError, ModelError, load, ops
 
 RANDOM = np.random.default_rng
 
@@ -166,7 +166,7 @@ BAD = {
     "rank": (lambda **k: ops.conv(X, W[0], **k), "rank 4 and the weights have rank 3"),
     "no spatial axis": (lambda **k: ops.conv(X[0, 0], W[0, 0], **k), "1 to 3 spatial axes"),
     "groups": (lambda **k: ops.conv(X, W, groups=4, **k), "4 groups"),
-    "fractional groups": (lambda **k: ops.conv(X, W[:, :2], groups=2.0, **k), "groups"),
+    "fractional groups": (lambda **k: ops.conv(X, W[:, :2], groups=1.5, **k), "groups"),
     "stride": (lambda **k: ops.conv(X, W, stride=0, **k), "stride must be positive"),
     "strides": (lambda **k: ops.conv(X, W, stride=(1, 1, 1), **k), "stride has 3 entries"),
     "fractional stride": (lambda **k: ops.conv(X, W, stride=1.5, **k), "whole numbers"),
@@ -208,3 +208,21 @@ def test_a_bad_argument_is_named(name):
     call, message = BAD[name]
     with pytest.raises(InputError, match=message):
         call(device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda t, x: t.reshape(x, (2.5, -1)), "reshape: each of sizes must be a whole number"),
+        (lambda t, x: t.reduce(x, "sum", 1), "reduce: axes must be a sequence"),
+        (lambda t, x: t.softmax(x, "last"), "axis must be a number"),
+        (lambda t, x: t.concat(x), "concat: parts must be a sequence"),
+        (lambda t, x: t.pad(x, [1, 1, 1]), "pad: an axis's pads must be a sequence"),
+        (lambda t, x: t.resize(x, scales=2), "resize: scales must be a sequence"),
+        (lambda t, x: t.slice(x, 1, 0, 1.5), "slice: a bound must be a whole number"),
+    ],
+)
+def test_the_builder_names_an_argument_of_the_wrong_form(draw, message):
+    b = Builder()
+    with pytest.raises(ModelError, match=message):
+        load(b.build(draw(b, b.input("x", (1, 4, 5)))), device="cpu")

@@ -18,11 +18,12 @@ from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op
 from weldnn.graph.ops import conv, pointwise, pool, reduce, resample, shape
-from weldnn.graph.types import FLOAT32, FLOAT64, TensorSpec, Unsupported, require
+from weldnn.graph.types import FLOAT32, FLOAT64, TensorSpec, Unsupported, real, require, several, whole
 from weldnn.graph.window import Padding, Sizes, Window
 
 Operand = Value | ArrayLike
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _checked(method: Callable[P, R]) -> Callable[P, R]:
@@ -110,7 +111,7 @@ class Builder:
 
         Padding is "valid", "same", "same_lower", a number, or for each axis a number or a (before, after) pair.
         """
-        y = self.apply(conv.Conv(Window.of(1, stride, padding, dilation), groups), x, weights)
+        y = self.apply(conv.Conv(Window.of(1, stride, padding, dilation), whole(groups, "groups")), x, weights)
         return self.affine(y, None, bias)
 
     @_checked
@@ -126,7 +127,7 @@ class Builder:
         groups: int = 1,
     ) -> Value:
         """Weights are (inputs, outputs / groups, ...). Padding crops the result; a negative one extends it."""
-        y = self.apply(conv.ConvTranspose(Window.of(1, stride, padding, dilation), groups), x, weights)
+        y = self.apply(conv.ConvTranspose(Window.of(1, stride, padding, dilation), whole(groups, "groups")), x, weights)
         return self.affine(y, None, bias)
 
     def matmul(self, a: Operand, b: Operand) -> Value:
@@ -156,11 +157,16 @@ class Builder:
         if parameters:
             known = list(inspect.signature(ACTIVATIONS[name]).parameters)[1:]
             require(set(parameters) <= set(known), f"{name} takes {known or 'no parameters'}, not {list(parameters)}")
+            for key, value in parameters.items():
+                if not isinstance(value, Value | np.ndarray):
+                    real(value, key)
         return ACTIVATIONS[name](self._value(x), **parameters)
 
+    @_checked
     def eltwise(self, inputs: Iterable[Operand], op: str = "sum", coeffs: Iterable[float] | None = None) -> Value:
         """`op` is sum, product, max, min, sub or div. A sum may take one coefficient for each input."""
-        return self.apply(pointwise.Eltwise(op, None if coeffs is None else tuple(map(float, coeffs))), *inputs)
+        factors = None if coeffs is None else _reals(coeffs, "coeffs")
+        return self.apply(pointwise.Eltwise(op, factors), *several(inputs, "inputs"))
 
     def shortcut(self, x: Operand, other: Operand) -> Value:
         """Adds the channels that both have. The result has x's shape."""
@@ -172,6 +178,7 @@ class Builder:
             return self._value(x)
         return self.apply(pointwise.ChannelAffine(axis), x, scale, shift)
 
+    @_checked
     def batch_norm(
         self,
         x: Operand,
@@ -181,14 +188,16 @@ class Builder:
         shift: Operand | None = None,
         eps: float = 1e-5,
     ) -> Value:
-        return self.apply(pointwise.BatchNorm(eps), x, mean, var, scale, shift)
+        return self.apply(pointwise.BatchNorm(real(eps, "eps")), x, mean, var, scale, shift)
 
+    @_checked
     def mvn(self, x: Operand, split_axis: int = 2, normalize_variance: bool = True, eps: float = 1e-9) -> Value:
         """Normalises the axes from `split_axis` on. With `affine` after it, this is instance norm or layer norm."""
-        return self.apply(reduce.MVN(split_axis, normalize_variance, eps), x)
+        return self.apply(reduce.MVN(whole(split_axis, "split_axis"), normalize_variance, real(eps, "eps")), x)
 
+    @_checked
     def group_norm(self, x: Operand, groups: int, eps: float = 1e-5) -> Value:
-        return self.apply(reduce.GroupNorm(groups, eps), x)
+        return self.apply(reduce.GroupNorm(whole(groups, "groups"), real(eps, "eps")), x)
 
     @_checked
     def max_pool(
@@ -242,43 +251,53 @@ class Builder:
         window = Window.of(kernel, kernel if stride is None else stride, padding)
         if isinstance(output_size, Value):
             return self.apply(pool.UnpoolLike(window), x, indices, output_size)
-        return self.apply(pool.MaxUnpool(window, None if output_size is None else _ints(output_size)), x, indices)
+        spatial = None if output_size is None else _ints(output_size, "output_size")
+        return self.apply(pool.MaxUnpool(window, spatial), x, indices)
 
+    @_checked
     def reduce(self, x: Operand, kind: str, axes: Iterable[int] | None = None, keepdims: bool = True) -> Value:
         """`kind` is sum, mean, max, min, prod, argmax or argmin."""
-        return self.apply(reduce.Reduction(kind, None if axes is None else _ints(axes), keepdims), x)
+        return self.apply(reduce.Reduction(kind, None if axes is None else _ints(axes, "axes"), keepdims), x)
 
     def softmax(self, x: Operand, axis: int = -1) -> Value:
         return self.apply(reduce.Softmax((axis,)), x)
 
+    @_checked
     def reshape(self, x: Operand, sizes: Iterable[int]) -> Value:
-        return self.apply(shape.Reshape(_ints(sizes)), x)
+        return self.apply(shape.Reshape(_ints(sizes, "sizes")), x)
 
     def flatten(self, x: Operand, first: int = 1, last: int = -1) -> Value:
         return self.apply(shape.Flatten(first, last), x)
 
+    @_checked
     def transpose(self, x: Operand, order: Iterable[int]) -> Value:
-        return self.apply(shape.Transpose(_ints(order)), x)
+        return self.apply(shape.Transpose(_ints(order, "order")), x)
 
+    @_checked
     def slice(self, x: Operand, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
-        first, last = (None if n is None else int(n) for n in (start, stop))
-        return self.apply(shape.Slice(int(axis), first, last, int(step)), x)
+        first, last = (None if n is None else whole(n, "a bound") for n in (start, stop))
+        return self.apply(shape.Slice(whole(axis, "axis"), first, last, whole(step, "step")), x)
 
     @_checked
     def split(self, x: Operand, parts: int | Iterable[int], axis: int = 1) -> tuple[Value, ...]:
         """`parts` is a number of equal parts, or their sizes."""
-        op = shape.Split(axis, parts if isinstance(parts, int) else _ints(parts))
+        op = shape.Split(axis, parts if isinstance(parts, int) else _ints(parts, "parts"))
         count = op.parts if isinstance(op.parts, int) else len(op.parts)
         require(count > 0, f"cannot split into {count} parts")
         return self.apply_many(op, [x], count)
 
+    @_checked
     def concat(self, parts: Iterable[Operand], axis: int = 1) -> Value:
-        return self.apply(shape.Concat(axis), *parts)
+        return self.apply(shape.Concat(axis), *several(parts, "parts"))
 
+    @_checked
     def pad(self, x: Operand, pads: Iterable[Sequence[int]], mode: str = "constant", value: float = 0) -> Value:
         """`pads` has a (before, after) pair for every axis. `mode` is constant, reflect, edge or wrap."""
-        return self.apply(shape.Pad(tuple((int(before), int(after)) for before, after in pads), mode, value), x)
+        pairs = [_ints(pair, "an axis's pads") for pair in several(pads, "pads")]
+        require(all(len(pair) == 2 for pair in pairs), "pads must hold a (before, after) pair for every axis")
+        return self.apply(shape.Pad(tuple((before, after) for before, after in pairs), mode, value), x)
 
+    @_checked
     def resize(
         self,
         x: Operand,
@@ -289,7 +308,9 @@ class Builder:
         align_corners: bool = False,
     ) -> Value:
         """Resizes the last axes as PyTorch's `interpolate` does. `mode` is nearest, linear or cubic."""
-        op = resample.Resize(_ints(sizes) if sizes else None, tuple(map(float, scales)) if scales else None, mode)
+        op = resample.Resize(
+            _ints(sizes, "sizes") if sizes else None, _reals(scales, "scales") if scales else None, mode
+        )
         if align_corners:
             op = replace(op, coordinates="align_corners")
         elif mode == "nearest":
@@ -333,5 +354,9 @@ class Builder:
         return tuple(None if x is None else self._value(x) for x in inputs)
 
 
-def _ints(numbers: Iterable[int]) -> tuple[int, ...]:
-    return tuple(map(int, numbers))
+def _ints(numbers: Iterable[int], what: str) -> tuple[int, ...]:
+    return tuple(whole(n, f"each of {what}") for n in several(numbers, what))
+
+
+def _reals(numbers: Iterable[float], what: str) -> tuple[float, ...]:
+    return tuple(real(n, f"each of {what}") for n in several(numbers, what))

@@ -26,9 +26,29 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+def real(value: Any, what: str) -> float:
+    """A caller's argument that must be one number."""
+    if not isinstance(value, int | float | np.integer | np.floating):
+        raise Unsupported(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def whole(value: Any, what: str) -> int:
+    if not isinstance(value, int | np.integer) and not real(value, what).is_integer():
+        raise Unsupported(f"{what} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def several(values: Any, what: str) -> tuple[Any, ...]:
+    if not np.iterable(values):
+        raise Unsupported(f"{what} must be a sequence, not {values!r}")
+    return tuple(values)
+
+
 def normalize_axis(axis: int, rank: int) -> int:
+    axis = whole(axis, "an axis")
     require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
-    return int(axis) % rank
+    return axis % rank
 
 
 def normalize_axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
