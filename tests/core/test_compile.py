@@ -17,7 +17,7 @@ from weldnn.kernels.call import Target
 from weldnn.kernels.conv_problem import ConvConfig
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
-TESTED_ELSEWHERE = {"attention", "gather", "ranking", "regions", "scan", "scatter", "suppress"}
+TESTED_ELSEWHERE = "attention", "gather", "ranking", "regions", "scan", "scatter", "suppress"
 """Modules of detection, indexing and attention kernels, which are compiled beside their operators' tests."""
 
 
@@ -111,11 +111,16 @@ def test_the_tuners_comparison_compiles(arch):
     assert bytes(outputs["cubin"]).startswith(b"\x7fELF")
 
 
+def test_a_remainder_is_not_taken_from_a_rounded_quotient():
+    ((outputs, _),) = compile_all(Case(lambda t: t.map("fmod", t.x(8), t.x(8))).plan().kernels, 90)
+    assert " frem " not in outputs["llir"]
+
+
 def test_no_kernel_is_left_out():
     launched = {trial.comparison("fp16", 1).launch.kernel.name} | {name for name, *_ in SAMPLES.values()}
     kernels = set()
     for module in pkgutil.iter_modules(weldnn.kernels.__path__):
-        if module.name not in TESTED_ELSEWHERE | {"intrinsics"}:
+        if not module.name.startswith((*TESTED_ELSEWHERE, "intrinsics")):
             found = importlib.import_module(f"weldnn.kernels.{module.name}")
             for name, function in vars(found).items():
                 is_own = isinstance(function, triton.JITFunction) and function.__module__ == found.__name__

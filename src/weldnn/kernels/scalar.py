@@ -6,6 +6,7 @@ precision.
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import libdevice
 
 from weldnn.kernels import intrinsics
 
@@ -30,7 +31,10 @@ def pow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a % b
+    if intrinsics.arch() == 0:
+        return a % b
+    else:
+        return libdevice.fmod(a, b)  # `%` compiles to `a - trunc(a / b) * b`, which is wrong if the quotient rounds.
 
 
 @triton.jit
