@@ -210,7 +210,7 @@ def random_model(seed, steps=9):
             del g.nodes[sizes[0] :], g.tensors[sizes[1] :]
     read = {name for node in g.nodes for name in node.input}
     outputs = dict.fromkeys(
-        [y for y in ends if y.name not in read] + g.random.choices(g.tensors[1:], k=g.pick(0, 1, 2))
+        [y for y in ends if y.name not in read or y is ends[-1]] + g.random.choices(g.tensors[1:], k=g.pick(0, 1, 2))
     )
     feeds = {name: array for name, array in g.feeds.items() if name in read}
 

@@ -1,5 +1,7 @@
 """Random graphs: through each pass, through the kernels, and through onnxruntime."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from tests.core.random_graphs import random_model
 from weldnn import formats
 from weldnn.compiler import planner
 from weldnn.compiler.backend import PRECISIONS, Options
+from weldnn.compiler.interpret import InterpretedProgram
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.trace import specialize
 from weldnn.kernels.call import Target
@@ -55,3 +58,21 @@ def test_on_a_device(device, seed):
     precision = "fp32" if seed % 2 or device == "cpu" else PRECISIONS[1 + seed // 2 % 3]
     with weldnn.load(model, device=device, precision=precision) as net:
         assert_close(net.run(feeds), concrete(model, feeds), feeds, precision)
+
+
+def latest_first(launches):
+    """Another order that the waits allow. Where one is missing, a launch now runs before what it needs."""
+    done = []
+    while len(done) < len(launches):
+        done.append(max(i for i, launch in enumerate(launches) if i not in done and set(launch.after) <= set(done)))
+    return tuple(launches[i] for i in done)
+
+
+@pytest.mark.parametrize("seed", range(100, 116))
+def test_launches_may_run_in_any_order_that_their_waits_allow(seed):
+    model, feeds = random_model(seed)
+    graph, target = concrete(model, feeds), Target(interpreted=True)
+    lowered = planner.lower(graph, Options("fp16"), target)
+    planned = planner.assemble(lowered, planner.untuned(lowered, target))
+    plan = replace(planned.plan, launches=latest_first(planned.plan.launches))
+    assert_close(InterpretedProgram(replace(planned, plan=plan)).run(feeds), graph, feeds, "fp16")
