@@ -5,6 +5,7 @@ from dataclasses import replace
 from weldnn.compiler.precision import Precision
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.ops.shape import Concat, Reshape, Transpose
+from weldnn.kernels.layout import Layout
 from weldnn.kernels.tensor import Contents, Tensor, element_of
 
 LANES = 8
@@ -63,6 +64,7 @@ class Placement:
             back = [node.op.order.index(axis) for axis in range(value.rank)]
             whole = self.place(result, tuple(back[axis] for axis in order))
             return whole.view(whole.layout.transpose(back))
-        whole = self.place(result, tuple(range(result.rank)))
+        wanted = Layout.dense(value.shape, order).reshape(result.shape)
+        whole = self.place(result, wanted.order if wanted and wanted.simple else tuple(range(result.rank)))
         layout = whole.layout.reshape(value.shape)
         return whole.view(layout) if layout and layout.simple else None

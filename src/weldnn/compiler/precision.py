@@ -3,6 +3,7 @@
 from weldnn.compiler.backend import Options
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, Primitive
+from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.conv import Conv, MatMul
 from weldnn.graph.ops.fused import ConvSum, Fused, Moments
 from weldnn.graph.ops.pool import MaxPool, MaxUnpool
@@ -11,7 +12,7 @@ from weldnn.graph.ops.shape import Concat, View
 from weldnn.graph.types import FLOAT32, INT64
 from weldnn.kernels.tensor import element_of
 
-PRODUCTS: tuple[type[Op], ...] = (Conv, ConvSum, MatMul)
+PRODUCTS: tuple[type[Op], ...] = (Conv, ConvSum, MatMul, Attention)
 """The operators that run on the tensor cores."""
 
 
@@ -39,20 +40,25 @@ class Precision:
 
         self._multiplied: set[Value] = set()
         self._upstream: set[Value] = set()
+        self._exact: set[Value] = set()
         for node in reversed(graph.nodes):
             op, inputs = anchor_of(node)
+            exact = op.exact_inputs if isinstance(op, Primitive) else ()
+            # Coordinates also give the weights of an interpolation, and by that way they are upstream of products.
+            self._exact.update(inputs[index] for index in exact if index < len(inputs))
+            if not self._exact.isdisjoint(node.outputs):
+                self._exact.update(node.inputs[len(inputs) :] if isinstance(op, PRODUCTS) else node.inputs)
             if isinstance(op, PRODUCTS) or (isinstance(op, View | Concat) and node.outputs[0] in self._multiplied):
                 self._multiplied.update(inputs)
                 self._upstream.update(inputs)
             if not self._upstream.isdisjoint(node.outputs):
-                exact = op.exact_inputs if isinstance(op, Primitive) else ()
                 self._upstream.update(value for index, value in enumerate(node.inputs) if index not in exact)
 
     def stored(self, value: Value) -> str:
         readers = [anchor_of(user) if user else (None, ()) for user in self._users[value]]
         if value.dtype == INT64 and self._pooled_indices(value, readers):
             return "i32"
-        if value.dtype != FLOAT32 or value in self._kept or value not in self._upstream:
+        if value.dtype != FLOAT32 or value in self._kept or value in self._exact or value not in self._upstream:
             return element_of(value.dtype)
         if value in self._multiplied:
             return self._narrow

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from weldnn.graph.core import Graph
 from weldnn.graph.op import Op
-from weldnn.passes import decompose, fold, reshape_convs
+from weldnn.passes import decompose, fold, indexing, move_views, recognise, reshape_convs
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.rewrite import rewrite
 
@@ -20,8 +20,10 @@ def for_kernels(
     """A concrete graph as the kernels run it. `observe` sees it after each pass."""
     pipeline: dict[str, Callable[[Graph], Graph]] = {
         "simplify": simplify,
+        "recognise": lambda graph: rewrite(graph, recognise.RULES),
+        "move views": lambda graph: rewrite(graph, move_views.RULES),
         "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
-        "decompose": lambda graph: rewrite(graph, decompose.RULES),
+        "decompose": lambda graph: rewrite(graph, decompose.RULES + indexing.RULES),
         "fuse epilogues": lambda graph: fuse_epilogues(graph, takes_epilogue),
     }
     for name, step in pipeline.items():

@@ -7,6 +7,7 @@ from typing import TypeVar
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, as_tuple
 from weldnn.graph.ops.pointwise import Map
+from weldnn.graph.ops.shape import View
 from weldnn.graph.trace import Copy, Tracer
 
 O = TypeVar("O", bound=Op)  # noqa: E741
@@ -18,6 +19,13 @@ class Rewriter(Tracer):
     def __init__(self) -> None:
         super().__init__()
         self.readers: Counter[Value] = Counter()
+        self.ready: dict[Value, int] = {}
+        """How many nodes have run when a result is there. A view is there as soon as its source is."""
+
+    def _append(self, op: Op, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        time = self.ready.get(inputs[0], 0) if isinstance(op, View) else len(self._graph.nodes) + 1
+        self.ready.update(dict.fromkeys(outputs, time))
+        return super()._append(op, inputs, outputs)
 
     def sole(self, value: Value, kind: type[O]) -> tuple[O, tuple[Value, ...]] | None:
         """The operator and inputs of a value's producer, if it is of this kind and nothing else reads the value."""

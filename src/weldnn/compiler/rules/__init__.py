@@ -1,3 +1,3 @@
 """For each primitive, the rule that turns it into tasks. Importing a module registers its rules."""
 
-from weldnn.compiler.rules import along_axes, detection, gather, movement, pooling, products  # noqa: F401
+from weldnn.compiler.rules import along_axes, attention, detection, gather, indexing, movement, pooling, products  # noqa: F401

@@ -1,7 +1,9 @@
 """Reductions, softmax and normalisation."""
 
 from weldnn.compiler.lowering import Lowering, lowers
+from weldnn.compiler.precision import anchor_of
 from weldnn.graph.core import Value
+from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.fused import Moments
 from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax
 from weldnn.kernels.access import Frame, Reader
@@ -28,4 +30,6 @@ def reduce(low: Lowering, op: Reduce | Moments, x: Value) -> None:
 @lowers(Softmax, Normalize)
 def rowwise(low: Lowering, op: Softmax | Normalize, x: Value) -> None:
     reader, order = _groups(low, x, op.axes)
+    if any(user and isinstance(anchor_of(user)[0], MatMul) for user in low.users[low.node.outputs[0]]):
+        order = tuple(range(x.rank)) if order[-1] == x.rank - 1 else order  # A dense layer needs evenly spaced rows.
     low.emit(Rowwise(op, reader, low.epilogue(reader.frame, order)))

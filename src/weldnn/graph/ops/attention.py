@@ -12,10 +12,14 @@ from weldnn.graph.types import Array, TensorType, broadcast, require
 class Attention(Primitive):
     """`softmax(q kᵀ * scale + bias) v`, for q (..., M, D), k (..., N, D), v (..., N, E) and an optional bias.
 
-    The leading axes broadcast, and so does the bias to (..., M, N). A row whose scores are all -inf gives zeros.
+    The leading axes broadcast, and so does the bias to (..., M, N).
     """
 
     scale: float
+    zero_if_masked: bool = True
+    """Whether a row whose scores are all -inf gives zeros. A softmax of its own would give NaN."""
+
+    exact_inputs = (3,)
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, bias: TensorType | None = None) -> TensorType:
         types = {t.dtype for t in (q, k, v, bias) if t}
@@ -32,7 +36,8 @@ class Attention(Primitive):
             scores = scores + bias
         peak = scores.max(-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
-        return (weights @ v) / np.maximum(weights.sum(-1, keepdims=True), 1)
+        total = weights.sum(-1, keepdims=True)
+        return (weights @ v) / (np.maximum(total, 1) if self.zero_if_masked else total)
 
     def __str__(self) -> str:
         return "attention"

@@ -94,6 +94,28 @@ class Scatter(OnAxis):
 
 
 @dataclass(frozen=True)
+class SortedScatter(OnAxis):
+    """`Scatter` as the passes leave it: of x, the indices in rising order, where each of those was, and the updates.
+
+    No index counts from the end, equal ones keep their order, and the updates differ from x only along the axis.
+    """
+
+    combine: str = ""
+
+    exact_inputs = (1,)
+
+    def infer(self, x: TensorType, indices: TensorType, sources: TensorType, updates: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array, indices: Array, sources: Array, updates: Array) -> Array:
+        require(indices.min() >= 0, BAD_INDEX)
+        return Scatter(self.axis, self.combine).reference(x, indices, np.take_along_axis(updates, sources, self.axis))
+
+    def __str__(self) -> str:
+        return str(Scatter(self.axis, self.combine))
+
+
+@dataclass(frozen=True)
 class CumSum(OnAxis):
     """Each element plus all before it on the axis."""
 
