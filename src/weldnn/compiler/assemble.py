@@ -43,13 +43,16 @@ class Assembly:
         parameters = encoding.encode_call(call)
         function = f"{call.function.__module__.removeprefix('weldnn.kernels.')}:{call.function.__name__}"
         touched = [*encoding.reads, *encoding.writes]
+        after = self._producers(tensor.contents for tensor in touched)
+        if 0 < work.behind <= len(self.launches):
+            after.add(len(self.launches) - work.behind)
         launch = p.Launch(
-            Kernel(function, parameters, encoding.source, call.warps, call.stages),
+            Kernel(function, parameters, encoding.source, call.warps, call.stages, call.cached),
             (*call.grid, 1, 1)[:3],  # type: ignore[arg-type]
             tuple(encoding.arguments),
             reads=frozenset(self.buffer(tensor.storage) for tensor in encoding.reads),
             writes=frozenset(self.buffer(tensor.storage) for tensor in encoding.writes + encoding.private),
-            after=tuple(sorted(self._producers(tensor.contents for tensor in touched))),
+            after=tuple(sorted(after)),
             schedule=schedule,
             names=work.names,
             label=work.label,

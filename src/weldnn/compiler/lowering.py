@@ -55,6 +55,8 @@ class Work:
     label: str
     where: str
     """The node, as errors name it."""
+    behind: int = 0
+    """If not 0, it also waits for the launch this many places before it."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from weldnn.compiler import rules  # noqa: F401
 from weldnn.compiler.assemble import Assembly, Choice
 from weldnn.compiler.backend import Options
 from weldnn.compiler.lowering import Lowered, Lowering, takes_epilogue
+from weldnn.compiler.pipelining import pipeline_normalizations
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.types import Unsupported
@@ -15,7 +16,7 @@ from weldnn.kernels.tensor import Packing
 from weldnn.passes import for_kernels
 from weldnn.plan.plan import Plan, Schedule
 
-DEFAULT_SCHEDULE = Schedule.OVERLAP | Schedule.RELEASE_EARLY | Schedule.PREFETCH | Schedule.BACKWARDS
+DEFAULT_SCHEDULE = Schedule.OVERLAP | Schedule.RELEASE_LATE | Schedule.PREFETCH | Schedule.BACKWARDS
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ def lower(
     graph: Graph, options: Options, target: Target, observe: Callable[[str, Graph], None] | None = None
 ) -> Lowered:
     try:
-        return Lowering(for_kernels(graph, takes_epilogue, observe), options, target).run()
+        lowered = Lowering(for_kernels(graph, takes_epilogue, observe), options, target).run()
     except Unsupported as reason:
         raise ModelError(f"the model's inputs or outputs cannot be used: {reason}") from None
+    return replace(lowered, work=pipeline_normalizations(lowered.work, target))
 
 
 def untuned(lowered: Lowered, target: Target) -> list[Choice]:

@@ -19,7 +19,7 @@ class Residents:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.stream = gpu, Stream(gpu)
-        self.target = Target(gpu.arch, gpu.processors, gpu.shared_memory)
+        self.target = Target(gpu.arch, gpu.processors, gpu.shared_memory, gpu.cache)
         self._functions: WeakValueDictionary[Kernel, Function] = WeakValueDictionary()
         self._constants: WeakValueDictionary[str, Allocation] = WeakValueDictionary()
 

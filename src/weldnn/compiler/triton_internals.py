@@ -116,7 +116,10 @@ def compile_stages(kernel: Kernel, arch: int) -> tuple[dict[str, Any], dict[str,
     )
     outputs, metadata = {}, {"target": target, **options.__dict__}
     for name, stage in stages.items():
-        outputs[name] = module = stage(module, metadata)
+        module = stage(module, metadata)
+        if name == "ptx" and kernel.cached:  # Triton has no option for it.
+            module = module.replace("cp.async.cg.", "cp.async.ca.")
+        outputs[name] = module
     return outputs, metadata
 
 

@@ -22,6 +22,8 @@ class Target:
     arch: int = 90
     processors: int = 132
     shared_memory: int = 227 << 10
+    cache: int = 50 << 20
+    """Bytes of L2 cache."""
     interpreted: bool = False
     """The interpreter pays for each program and loop step, and little for a tile's size."""
 
@@ -92,6 +94,7 @@ class Call:
     arguments: dict[str, Any]
     warps: int = 4
     stages: int = 1
+    cached: bool = False
 
 
 Config = TypeVar("Config")

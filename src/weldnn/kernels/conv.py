@@ -33,7 +33,7 @@ class Source(NamedTuple):
     whole: bool
     """Whether each step of the loop lies within one tap."""
     ragged: bool
-    """Whether the loop's last steps run past the depth."""
+    """Whether the loop's last step runs past the depth."""
 
 
 @triton.jit
@@ -71,17 +71,22 @@ def _accumulate(
     located: tl.tuple,
     group: tl.tensor,
     n: tl.tensor,
+    parts: int,
     BK: tl.constexpr,
     SPLIT: tl.constexpr,
     TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> tl.tensor:
     depth = source.taps * source.channels
-    steps = (depth + BK * SPLIT - 1) // (BK * SPLIT)
+    steps = (depth + BK - 1) // BK
+    first = group * 0
+    if SPLIT:
+        first += tl.program_id(1) * steps // parts
+        steps = ((tl.program_id(1) + 1) * steps // parts - first).to(tl.int32)
     pixels = source.x + group * source.channels + located[0]
     filters = source.w + n * depth
     for j in range(steps):
-        step = (j + tl.program_id(1) * steps if SPLIT > 1 else j) + group * 0
+        step = first + j
         k = step * BK + tl.arange(0, BK)
         if source.taps == 1:
             offset, bits = k[None, :], -1
@@ -119,6 +124,7 @@ def conv(
     filters: int,
     width: int,
     groups: int,
+    parts: int,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -127,7 +133,10 @@ def conv(
     TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> None:
-    """`filters` and `width`, which adds the output's lanes, count within one group."""
+    """`filters` and `width`, which adds the output's lanes, count within one group.
+
+    SPLIT is 0 if the depth is not split, and else how many of its `parts` are loaded at a time to be added up.
+    """
     index = program(schedule)
     across = (width + BN - 1) // BN
     group = index // across % groups
@@ -145,21 +154,23 @@ def conv(
         operands = fetch(out, m, c, rows, columns)
     total = tl.zeros((BN, BM) if TURNED else (BM, BN), tl.float32)
     for i in tl.static_range(len(sources)):
-        total = _accumulate(total, sources[i], located[i], group, n, BK, SPLIT, TURNED, ELEMENT)
+        total = _accumulate(total, sources[i], located[i], group, n, parts, BK, SPLIT, TURNED, ELEMENT)
     release(schedule)
     if TURNED:
         total = total.T
 
     last = True
-    if SPLIT > 1:
-        parts = partials + index * (SPLIT * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
-        tl.store(parts + tl.program_id(1) * (BM * BN), total, rows)
-        last = arrives_last(counters + index, SPLIT)
+    if SPLIT:
+        cells = partials + index * (parts * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
+        tl.store(cells + tl.program_id(1) * (BM * BN), total, rows)
+        last = arrives_last(counters + index, parts)
     if last:
-        if SPLIT > 1:
-            total = tl.load(parts, rows, cache_modifier=".cg")
-            for part in tl.static_range(1, SPLIT):
-                total += tl.load(parts + part * (BM * BN), rows, cache_modifier=".cg")
+        if SPLIT:
+            total = tl.zeros((BM, BN), tl.float32)
+            for first in range(0, parts, SPLIT):
+                for part in tl.static_range(SPLIT):
+                    live = rows & (first + part < parts)
+                    total += tl.load(cells + (first + part) * (BM * BN), live, 0.0, cache_modifier=".cg")
         if EARLY:
             finish(out, (total,), operands, m, c, rows, columns)
         else:
@@ -178,7 +189,7 @@ def _source(operand: Operand, config: ConvConfig) -> Source:
         taps=operand.window.taps,
         padded=any(map(any, operand.window.pads)),
         whole=operand.window.taps == 1 or operand.channels % config.depth == 0,
-        ragged=operand.depth % (config.depth * config.split) != 0,
+        ragged=operand.depth % config.depth != 0,
     )
 
 
@@ -210,12 +221,13 @@ class Convolution(Task[ConvConfig]):
             "BM": config.rows,
             "BN": config.columns,
             "BK": config.depth,
-            "SPLIT": config.split,
+            "parts": Size(config.split) if split else 1,
+            "SPLIT": min(8, max(2, 128 * config.warps * 32 // (config.rows * config.columns))) if split else 0,
             "EARLY": config.early,
             "TURNED": config.turned,
             "ELEMENT": p.element,
         }
-        return Call(conv, (tiles, config.split), arguments, config.warps, config.stages)
+        return Call(conv, (tiles, config.split), arguments, config.warps, config.stages, config.cached)
 
     @property
     def flops(self) -> int:

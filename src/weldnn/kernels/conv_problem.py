@@ -83,6 +83,8 @@ class ConvConfig(NamedTuple):
     """Load the epilogue's operands before the main loop, which hides their latency and costs registers."""
     turned: bool = False
     """Multiply filters by pixels. The second operand may be the wider one, so this suits few filters."""
+    cached: bool = False
+    """Load through the L1 cache, where the taps of neighbouring pixels find each other's data."""
     box: tuple[int, ...] = ()
     """With the bulk copy engine: a tile's pictures, and its pixels along each axis."""
     resident: int = 0

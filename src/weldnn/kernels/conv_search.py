@@ -2,38 +2,40 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from weldnn.kernels import conv_boxes
 from weldnn.kernels.call import Target, cdiv, power_of_two
 from weldnn.kernels.conv_problem import ConvConfig, ConvProblem
 from weldnn.kernels.tensor import size_of
 
-MOST_CANDIDATES = 34
+_Tile = tuple[int, int, int, int, int]
+"""Rows, columns, bytes of depth, warps and stages."""
 
-_TILES = [
-    # rows, columns, bytes of depth, warps, stages
+_UNTUNED_TILES: list[_Tile] = [(64, 32, 256, 4, 4), (64, 64, 128, 4, 4), (128, 128, 128, 4, 3)]
+"""Few, so that a new input size finds its kernels compiled."""
+
+_TILES: list[_Tile] = [
+    *_UNTUNED_TILES,
     (16, 32, 512, 4, 4),
     (16, 64, 256, 4, 4),
     (32, 32, 256, 4, 4),
     (64, 16, 256, 4, 5),
-    (64, 32, 256, 4, 5),
     (64, 64, 256, 4, 4),
-    (64, 64, 128, 4, 4),
-    (64, 64, 256, 8, 5),
-    (64, 128, 256, 8, 4),
     (64, 128, 128, 4, 4),
     (128, 16, 128, 4, 3),
     (128, 32, 128, 4, 3),
     (128, 64, 128, 4, 3),
-    (128, 64, 128, 8, 6),
-    (128, 128, 128, 4, 3),
+    (128, 64, 128, 8, 5),
     (128, 128, 128, 8, 3),
     (128, 128, 128, 8, 5),
     (256, 64, 128, 4, 3),
     (128, 256, 128, 8, 4),
     (256, 128, 128, 8, 4),
 ]
+
+RANKED = 12
+"""How many of the estimate's best are timed. On the benchmark's layers, all the others together gain under 1%."""
 
 
 def _shared_bytes(problem: ConvProblem, config: ConvConfig) -> int:
@@ -54,63 +56,71 @@ def _programs(problem: ConvProblem, config: ConvConfig) -> int:
     return down * cdiv(problem.width, config.columns) * problem.groups * config.split
 
 
+def _together(problem: ConvProblem, config: ConvConfig, target: Target) -> int:
+    """How many programs fit on one processor."""
+    registers = 32 * config.warps * 56 + config.rows * config.columns * (1.2 + 0.5 * config.early)
+    return max(1, min(target.shared_memory // _shared_bytes(problem, config), int(65536 // registers)))
+
+
 def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float:
-    """Microseconds on an H100, roughly. It only has to rank."""
-    size, programs, steps = size_of(problem.element), _programs(problem, config), _steps(problem, config)
-    area = config.rows * config.columns
-    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) * (1 if config.rows >= 64 else 2)
-    compute = 2 * area * config.depth * passes / 5.5e6
-    load = (config.rows + config.columns) * config.depth * size / 6e4
-    registers = 32 * config.warps * 64 + area * 1.3
-    together = max(1, min(target.shared_memory // _shared_bytes(problem, config), int(65536 // registers)))
-    each = cdiv(programs, target.processors)
-    busy = each * (steps * max(compute, load, 0.05) + area * size / 4e4)
-    return busy + cdiv(each, together) * (0.8 + 0.03 * steps) + (1.0 + config.split * area / 2e4) * (config.split > 1)
+    """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
+    area, steps = config.rows * config.columns, _steps(problem, config)
+    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) * (1 if config.rows >= 64 else 4)
+    compute = area * config.depth * passes / 4.2e6
+    load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (1.4e5 if config.box else 1e5)
+    each = cdiv(_programs(problem, config), target.processors)
+    busy = each * (steps * math.hypot(compute, load) + area / 5.7e4)
+    waiting = cdiv(each, _together(problem, config, target)) * (0.94 + area / config.warps / 6900)
+    merging = 1.2 + config.split * area / 2.3e4 if config.split > 1 else 0
+    return busy + waiting * (0.96 if config.resident else 1) + merging
 
 
-def _pointer_configs(problem: ConvProblem, target: Target) -> Iterator[ConvConfig]:
-    size = size_of(problem.element)
-    deepest = max(16, power_of_two(max(operand.depth for operand in problem.operands)))
-    for rows, columns, depth_bytes, warps, stages in _TILES:
-        if columns > max(32, power_of_two(problem.width)) or rows > max(64, power_of_two(problem.pixels)):
+def _pointer_configs(problem: ConvProblem, target: Target, tiles: Sequence[_Tile]) -> Iterator[ConvConfig]:
+    size, deepest = size_of(problem.element), max(operand.depth for operand in problem.operands)
+    for rows, columns, depth_bytes, warps, stages in tiles:
+        if problem.element == "fp32" and rows * columns > 32 * warps * 64:  # It needs two accumulators.
+            warps *= 2
+        columns, depth = (
+            min(columns, max(16, power_of_two(problem.width))),
+            min(depth_bytes // size, power_of_two(deepest)),
+        )
+        if warps > 8 or rows > max(64, power_of_two(problem.pixels)):
             continue
-        if problem.element == "fp32" and rows * columns > 32 * warps * 64:
-            continue
-        for split in 1, 2, 4, 8:
-            config = ConvConfig(rows, columns, min(depth_bytes // size, deepest), warps, stages, split)
-            steps, programs = _steps(problem, config), _programs(problem, config)
-            if split > 1 and (
-                programs > 1.1 * target.processors * (1 + (rows * columns <= 4096)) or steps < 2 * len(problem.operands)
-            ):
-                break
-            config = config._replace(stages=stages if steps > 2 else steps + 1, early=rows * columns <= 1024 * warps)
-            while _shared_bytes(problem, config) > target.shared_memory and config.stages > 2:
-                config = config._replace(stages=config.stages - 1)
-            if _shared_bytes(problem, config) <= target.shared_memory:
-                yield config
+        early = rows * columns <= 2048 * warps or (deepest <= 256 and rows * columns <= 4096 * warps)
+        config = ConvConfig(rows, columns, max(16, depth), warps, min(stages, cdiv(deepest, depth) + 1), early=early)
+        while _shared_bytes(problem, config) > target.shared_memory and config.stages > 2:
+            config = config._replace(stages=config.stages - 1)
+        if _shared_bytes(problem, config) <= target.shared_memory:
+            yield config
+            room = min(target.processors // _programs(problem, config), _steps(problem, config) // 2, 16)
+            yield from (config._replace(split=split) for split in {room, room // 2, room // 4} if split > 1)
 
 
 def _box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
-    """The box of this many pixels that wastes least, and among those is longest along the inner axes."""
+    """The box of this many pixels that wastes least, and among those is nearest to 16 along the inner axis."""
     powers = [1 << bits for bits in range(rows.bit_length())]
-    boxes = (box for box in itertools.product(powers, repeat=len(sizes)) if math.prod(box) == rows)
+    outer = (box for box in itertools.product(powers, repeat=len(sizes) - 1) if math.prod(box) <= rows)
+    boxes = ((*box, rows // math.prod(box)) for box in outer)
     return min(boxes, key=lambda box: (math.prod(map(cdiv, sizes, box)), abs(box[-1] - 16), box))
 
 
 def _box_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
-    if config.split > 1 or config.rows < 64 or (config.columns < 64 and len(conv_boxes.sizes(problem)) > 1):
+    sizes = conv_boxes.sizes(problem)
+    if config.split > 1 or config.rows < 64 or (config.columns < 64 and len(sizes) > 1):
         return
-    widest = max(operand.channels for operand in problem.operands)
-    boxed = config._replace(
-        box=_box(conv_boxes.sizes(problem), config.rows), depth=min(config.depth, power_of_two(widest))
-    )
-    yield boxed
+    depth = min(config.depth, power_of_two(max(operand.channels for operand in problem.operands)))
+    yield (boxed := config._replace(box=_box(sizes, config.rows), depth=depth))
     if _programs(problem, boxed) > 2 * target.processors and len(problem.operands) == 1:
-        stages = max(boxed.stages, 3)
-        used = _shared_bytes(problem, boxed._replace(stages=stages)) + boxed.rows * boxed.columns * 2
-        together = min(target.shared_memory // used, 2 if boxed.rows * boxed.columns <= 8192 else 1)
-        if together:
-            yield boxed._replace(resident=together * target.processors, stages=stages)
+        looped, area = boxed._replace(stages=max(boxed.stages, 3)), boxed.rows * boxed.columns
+        if together := min(
+            target.shared_memory // (_shared_bytes(problem, looped) + 2 * area), 2 if area <= 8192 else 1
+        ):
+            yield looped._replace(resident=together * target.processors)
+
+
+def _overlaps(problem: ConvProblem) -> bool:
+    window = problem.operands[0].window
+    return window.taps > math.prod(window.strides) and problem.operands[0].channels <= 64
 
 
 def untuned(problem: ConvProblem, target: Target) -> ConvConfig:
@@ -118,21 +128,21 @@ def untuned(problem: ConvProblem, target: Target) -> ConvConfig:
         depth = max(operand.depth for operand in problem.operands)
         rows, columns, depth = (min(max(power_of_two(n), 16), 512) for n in (problem.pixels, problem.width, depth))
         return ConvConfig(rows, columns, depth, 4, 1)
-    return min(_pointer_configs(problem, target), key=lambda config: _estimate(problem, config, target))
+    return min(_pointer_configs(problem, target, _UNTUNED_TILES), key=lambda c: (_estimate(problem, c, target), c))
 
 
 def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
-    ranked = sorted(
-        set(_pointer_configs(problem, target)), key=lambda config: (_estimate(problem, config, target), config)
-    )
-    best = _estimate(problem, ranked[0], target)
-    configs = [config for config in ranked if _estimate(problem, config, target) < 2.0 * best][:15]
-    more = [
-        config._replace(early=not config.early)
-        for config in configs[:1]
-        + [c for c in configs if (c.rows, c.columns) in ((64, 128), (128, 64), (128, 128))][:3]
-    ]
-    more += [c._replace(turned=True) for c in configs if c.columns == 64 and c.rows >= 128 and c.split == 1][:2]
+    def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
+        return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
+
+    pointers, boxes = ranked(list(_pointer_configs(problem, target, _TILES))), []
     if target.arch >= 90 and conv_boxes.suits(problem):
-        more += [boxed for config in configs for boxed in _box_configs(problem, config, target)]
-    return list(dict.fromkeys([untuned(problem, target), *configs, *more]))[:MOST_CANDIDATES]
+        boxes = [boxed for config in pointers for boxed in _box_configs(problem, config, target)]
+    best = ranked(pointers + boxes)[:RANKED]
+    variants = [config._replace(early=not config.early) for config in best[:2]]
+    variants += [c._replace(turned=True) for c in pointers[:4] if (c.rows, c.columns, c.split) == (128, 64, 1)][:1]
+    if _overlaps(problem):
+        plain = [config for config in pointers if config.split == 1][:4]
+        variants += [config._replace(cached=True) for config in plain]
+        variants += [c._replace(cached=True, depth=32, stages=3) for c in plain[:3] if c.depth > 32]
+    return list(dict.fromkeys([untuned(problem, target), *best, *pointers[:2], *variants]))

@@ -35,14 +35,21 @@ def tiles(height: int, width: int, target: Target, widest: int = 4096) -> list[T
     shapes = [(1024, 4), (2048, 4), (512, 2), (4096, 8), (256, 2)]
     if height * width > 4096 * target.processors:
         shapes = [(2048, 4), (1024, 4), (4096, 8), (4096, 4)]
-    return [Tile(size // (columns := tile_width(width, min(size, widest))), columns, warps) for size, warps in shapes]
+    widths = (tile_width(width, min(size, max(widest, size // power_of_two(height)))) for size, _ in shapes)
+    return [Tile(size // columns, columns, warps) for (size, warps), columns in zip(shapes, widths, strict=True)]
+
+
+def _transposes(out: Epilogue) -> bool:
+    """Whether a tensor that varies along the columns is contiguous along the rows."""
+    modes = (out.frame.modes(tensor.layout) for tensor in out.tensors)
+    return any(rows and rows[-1].stride == 1 and any(mode.stride for mode in columns) for rows, columns in modes)
 
 
 def tiled(function: triton.JITFunction, out: Epilogue, config: Tile, **arguments: object) -> Call:
     """The call of a kernel with one program for each tile of its epilogue's frame."""
     height, width = out.frame.height, out.width
     common = {"out": out, "height": Aligned(height), "width": Aligned(width), "BM": config.rows, "BN": config.columns}
-    if not any(modes and modes[-1].stride == 1 for modes, _ in (out.frame.modes(t.layout) for t in out.tensors)):
+    if not _transposes(out):
         common["height"] = Size(height)
     return Call(function, (cdiv(height, config.rows) * cdiv(width, config.columns),), common | arguments, config.warps)
 
@@ -73,9 +80,7 @@ class Pointwise(Task[Tile]):
     out: Epilogue
 
     def configs(self, target: Target) -> Sequence[Tile]:
-        row_modes = [self.out.frame.modes(tensor.layout)[0] for tensor in self.out.tensors]
-        transposes = any(modes and modes[-1].stride == 1 and modes[-1].size > 4 for modes in row_modes)
-        return tiles(self.out.frame.height, self.out.width, target, 32 if transposes else 4096)
+        return tiles(self.out.frame.height, self.out.width, target, 32 if _transposes(self.out) else 4096)
 
     def call(self, config: Tile) -> Call:
         return tiled(pointwise, self.out, config)

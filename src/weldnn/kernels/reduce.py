@@ -15,7 +15,7 @@ from weldnn.graph.ops.reduce import Normalize, neutral
 from weldnn.kernels import scalar
 from weldnn.kernels.access import Epilogue, Reader, filled, read, store
 from weldnn.kernels.call import Aligned, Call, Counters, Real, Scratch, Size, Target, Task, cdiv, power_of_two
-from weldnn.kernels.intrinsics import arrives_last, begin, release, widen
+from weldnn.kernels.intrinsics import arrives_last, begin, quick_reciprocal, release, widen
 from weldnn.kernels.tensor import FLOATS, NUMPY_TYPES
 
 
@@ -68,6 +68,16 @@ def _start(schedule: tl.tensor, height: int, length: int, parts: int, BM: tl.con
 
 
 @triton.jit
+def _four(x: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """Four steps' tiles with their masks. Loading them together keeps enough in flight."""
+    found = ()
+    for i in tl.static_range(4):
+        at = c + i * c.shape[1]
+        found = found + ((read(x, m, at, rows, at < end), at < end),)
+    return found
+
+
+@triton.jit
 def reduce(
     schedule: tl.tensor,
     x: tl.tuple,
@@ -86,9 +96,10 @@ def reduce(
     block, m, rows, part, c, steps = _start(schedule, height, length, parts, BM, BN)
     empty = filled(x[1], NEUTRAL, BM, BN)
     lanes = empty
-    for step in tl.range(steps, loop_unroll_factor=4):
-        at = c + step * BN
-        lanes = _combine(lanes, tl.where(at < length, widen(read(x, m, at, rows, at < length)), empty), KIND)
+    for step in range(0, steps, 4):
+        found = _four(x, m, c + step * BN, rows, tl.minimum(length, (part + 1) * steps * BN))
+        for i in tl.static_range(4):
+            lanes = _combine(lanes, tl.where(found[i][1], widen(found[i][0]), empty), KIND)
     release(schedule)
     result = along_rows(lanes, KIND)
     last = True
@@ -164,12 +175,13 @@ def moments(
     block, m, rows, part, c, steps = _start(schedule, height, length, parts, BM, BN)
     pivot = widen(read(x, m, m * 0, rows, rows))
     mean, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-    for step in tl.range(steps, loop_unroll_factor=4):
-        at = c + step * BN
-        delta = tl.where(at < length, widen(read(x, m, at, rows, at < length)) - pivot - mean, 0.0)
-        share = 1.0 / (step + 1.0)
-        mean += delta * share
-        squares += delta * delta * (1.0 - share)
+    for step in range(0, steps, 4):
+        found = _four(x, m, c + step * BN, rows, tl.minimum(length, (part + 1) * steps * BN))
+        for i in tl.static_range(4):
+            delta = tl.where(found[i][1], widen(found[i][0]) - pivot - mean, 0.0)
+            share = quick_reciprocal(step + (i + 1.0))
+            mean += delta * share
+            squares += delta * delta * ((step + i) * share)
     release(schedule)
     count = tl.minimum(tl.maximum(length - c + BN - 1, 0) // BN, steps).to(tl.float32)
     offset, spread = _pool_lanes(count, mean, squares)
@@ -181,7 +193,7 @@ def moments(
     if last:
         if partials is not None:
             count, mean, squares = count * 0.0, tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-            for first in tl.range(0, parts, BN, loop_unroll_factor=4):
+            for first in range(0, parts, BN):
                 p = first + tl.arange(0, BN)[None, :]
                 more = tl.minimum(tl.maximum(length - p * steps * BN, 0), steps * BN).to(tl.float32)
                 delta = tl.load(partials + 2 * p * height + m, rows & (p < parts), 0.0, cache_modifier=".cg") - mean
@@ -218,18 +230,20 @@ class Reduction(Task[Config]):
             return [Config(min(power_of_two(height), 32768 // columns), columns, 4, 1)]
         configs = []
         for size, warps, widest, fill in (
-            (2048, 4, 64, 4),
-            (2048, 8, 64, 2),
+            (2048, 8, 32, 1),
             (4096, 8, 32, 1),
+            (2048, 8, 32, 2),
             (2048, 8, 16, 1),
-            (1024, 4, 64, 8),
+            (4096, 16, 16, 1),
+            (1024, 4, 64, 4),
+            (4096, 16, 8, 0),
         ):
             rows = min(power_of_two(run), widest)
             columns = min(power_of_two(length), size // rows)
             rows = min(size // columns, power_of_two(height))
             wanted = fill * target.processors // cdiv(height, rows) if self._splits else 1
-            split = max(1, min(wanted, length // (4 * columns)))
-            configs.append(Config(rows, columns, warps, split if split > 2 else 1))
+            split = max(1, min(wanted, length // (4 * columns), 4 * columns))
+            configs.append(Config(rows, columns, warps, split if split > 2 or length > 32 * columns else 1))
         return list(dict.fromkeys(configs))
 
     def call(self, config: Config) -> Call:

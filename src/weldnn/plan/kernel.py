@@ -56,6 +56,8 @@ class Kernel:
     """The generated functions that read its inputs and apply its epilogue."""
     warps: int
     stages: int
+    cached: bool = False
+    """Whether its copies into shared memory pass through the L1 cache, which pays where windows overlap."""
 
     @property
     def name(self) -> str:

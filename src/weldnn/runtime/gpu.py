@@ -78,6 +78,7 @@ class Gpu:
             raise DeviceError(f"{self.name} has compute capability {self.arch / 10}; 8.0 or later is needed")
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_memory = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.cache = attribute("L2_CACHE_SIZE")
         self.memory = int(check(cu.cuDeviceTotalMem(device)))
         self._context = check(cu.cuDevicePrimaryCtxRetain(device), f"opening {self.name}")
         self._process = os.getpid()
