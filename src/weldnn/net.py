@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +14,18 @@ from numpy.typing import ArrayLike
 from weldnn import formats, signature
 from weldnn.compiler.backend import Backend, Options, Program, Timings, open_backend
 from weldnn.compiler.programs import Programs
-from weldnn.errors import InputError, ModelError
+from weldnn.errors import InputError
 from weldnn.graph.core import Graph, suggestion
 from weldnn.graph.types import Array, TensorSpec
 
-Inputs = ArrayLike | Mapping[str, ArrayLike]
+if TYPE_CHECKING:
+    from weldnn.flow import Flow
+
+Inputs = ArrayLike | Mapping[str, Any] | Any
+"""An array on the host or, through DLPack, on the GPU; or a dict of them by input name."""
+
+READ_AHEAD = 2
+"""How many batches `map` has taken beyond the one whose result it gives."""
 
 
 class Net:
@@ -29,7 +37,10 @@ class Net:
         self.precision = precision
         self.inputs: list[TensorSpec] = list(graph.specs.values())
         self.metadata: dict[str, str] = dict(graph.metadata)
-        self._graph, self._programs = graph, Programs(graph, backend)
+        self._graph, self._programs = graph, Programs(lambda: graph, backend)
+        self._specs, self._output_names = graph.specs, list(graph.outputs)
+        self._on_gpu = self.device.startswith("cuda")
+        self._flow: Flow | None = None
         self._lock, self._closed = threading.Lock(), False
         self._checked: tuple[Any, ...] | None = None
 
@@ -37,21 +48,41 @@ class Net:
     def outputs(self) -> list[TensorSpec]:
         return signature.output_specs(self._graph)
 
-    def run(self, inputs: Inputs) -> dict[str, Array]:
-        """Takes an array, or a dict of them by input name. The results are the caller's, in the order of `outputs`."""
-        feeds = signature.as_feeds(self._graph.specs, inputs)
+    def run(self, inputs: Inputs, *, out: Any = None, stream: Any = None) -> dict[str, Any]:
+        """Takes an array, or a dict of them by input name. The results are the caller's, in the order of `outputs`.
+
+        Host arrays give NumPy arrays. If any input is a DLPack array on the GPU, so are the results.
+
+        Args:
+            out: A buffer for the result, or a dict of them by output name, on the host or the GPU.
+            stream: A CUDA stream. The run comes after what is queued on it and before what follows, and the call does
+                not wait for results that stay on the GPU. Without it, the results are complete on return.
+        """
+        feeds = signature.as_feeds(self._specs, inputs, self._on_gpu)
+        if out is not None or stream is not None or any(type(x) is not np.ndarray for x in feeds.values()):
+            return self._start(feeds, out, stream)()
         shapes = tuple([array.shape for array in feeds.values()])
         if shapes != self._checked:
-            if apart := signature.pictures_apart(self._graph.specs, dict(zip(feeds, shapes, strict=True))):
+            if apart := signature.pictures_apart(self._specs, dict(zip(feeds, shapes, strict=True))):
                 return self._run_apart(feeds, *apart)
             self._checked = shapes
         with self._lock:
             return self._program(feeds).run(feeds)
 
+    def map(self, batches: Iterable[Inputs]) -> Iterator[dict[str, Any]]:
+        """What `run` gives for each batch, in order. On a GPU, copies and transfers overlap the computing.
+
+        It reads at most two batches ahead, and is finished with each when it asks for the next. An error is raised in
+        its batch's turn. The iterator may be dropped at any time.
+        """
+        if isinstance(batches, Mapping | str) or not hasattr(batches, "__iter__"):
+            raise InputError(f"map takes an iterable of batches, not {type(batches).__name__}")
+        return self._overlapped(iter(batches)) if self._on_gpu else (self.run(batch) for batch in batches)
+
     def profile(self, inputs: Inputs) -> Timings:
         """For each step in order: the names of the layers that it computes, and its seconds when run alone."""
-        feeds = signature.as_feeds(self._graph.specs, inputs)
-        if signature.pictures_apart(self._graph.specs, {name: array.shape for name, array in feeds.items()}):
+        feeds = signature.as_feeds(self._specs, inputs)
+        if signature.pictures_apart(self._specs, {name: array.shape for name, array in feeds.items()}):
             raise InputError("the model is fixed at batch 1, so profile it with one picture")
         with self._lock:
             return self._program(feeds).profile(feeds)
@@ -61,6 +92,9 @@ class Net:
         with self._lock:
             self._closed = True
             self._programs.close()
+            if self._flow:
+                self._flow.close()
+                self._flow = None
 
     def __enter__(self) -> Net:
         return self
@@ -71,25 +105,63 @@ class Net:
     def __repr__(self) -> str:
         return f"<weldnn.Net on {self.device} in {self.precision}: {', '.join(map(str, self.inputs))}>"
 
-    def _program(self, feeds: Mapping[str, Array]) -> Program:
+    def _check_open(self) -> None:
         if self._closed:
             raise InputError("the network is closed")
-        try:
-            return self._programs.find(feeds)
-        except ModelError as error:
-            shapes = ", ".join(f"{name!r} of shape {array.shape}" for name, array in feeds.items())
-            raise InputError(f"the model cannot run on input {shapes}: {error}") from None
+
+    def _program(self, feeds: Mapping[str, Array]) -> Program:
+        self._check_open()
+        return self._programs.find(feeds)
+
+    def _open_flow(self) -> Flow:
+        self._check_open()
+        if not self._on_gpu:
+            raise InputError(f"a network on {self.device} cannot feed one on a GPU")
+        if not self._flow:
+            from weldnn.flow import Flow
+
+            self._flow = Flow(self)
+        return self._flow
+
+    def _start(self, feeds: dict[str, Any], out: Any = None, stream: Any = None) -> Callable[[], dict[str, Any]]:
+        """Begins a run, and gives the function that finishes it."""
+        out = {} if out is None else signature.as_out(self._output_names, out)
+        handle = None if stream is None else signature.as_stream(stream)
+        if self._on_gpu:
+            with self._lock:
+                return self._open_flow().start(feeds, out, handle)
+        buffers = {name: signature.host_buffer(name, buffer) for name, buffer in out.items()}
+        results = self.run(feeds)
+        signature.check_out(buffers, results)
+        for name, buffer in buffers.items():
+            buffer[...] = results[name]
+        return lambda: results | out
+
+    def _overlapped(self, batches: Iterator[Inputs]) -> Iterator[dict[str, Any]]:
+        queued: deque[Callable[[], dict[str, Any]]] = deque()
+        failure = None
+        while True:
+            try:
+                queued.append(self._start(signature.as_feeds(self._specs, next(batches), deferring=True)))
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error
+                break
+            if len(queued) > READ_AHEAD:
+                yield queued.popleft()()
+        while queued:
+            yield queued.popleft()()
+        if failure:
+            raise failure
 
     def _run_apart(self, feeds: dict[str, Array], count: int, batched: list[str]) -> dict[str, Array]:
         if count == 0:  # One blank picture shows the results' shapes.
             feeds = feeds | {name: np.zeros((1, *feeds[name].shape[1:]), feeds[name].dtype) for name in batched}
         runs = [self.run(feeds | {name: feeds[name][i : i + 1] for name in batched}) for i in range(count or 1)]
-        for name, first in runs[0].items():
-            if first.shape[:1] != (1,) or any(run[name].shape != first.shape for run in runs):
-                raise InputError(
-                    f"the model is fixed at batch 1 and its output {name!r} of shape {first.shape} "
-                    "cannot be stacked, so run the pictures one at a time"
-                )
+        for run in runs:
+            for name, array in run.items():
+                signature.check_stacking(name, array.shape, runs[0][name].shape)
         return {name: np.concatenate([run[name] for run in runs])[:count] for name in runs[0]}
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,36 @@ from weldnn.graph.ops.reduce import AlongAxes
 from weldnn.graph.trace import Question, specialize
 from weldnn.graph.types import FLOAT32, Array, Shape, TensorSpec, TensorType
 
+if TYPE_CHECKING:
+    from weldnn.net import Net
+
 Shapes = dict[str, Shape]
 ShapesArgument = Sequence[int] | Mapping[str, Sequence[int]] | Sequence[Sequence[int] | Mapping[str, Sequence[int]]]
+
+
+class Through(NamedTuple):
+    """An input that another network makes, such as one that resizes pictures. It is not public.
+
+    It stands for `np.concatenate([the one output of net.run(item) for item in items])`, in `run` and in `map`:
+
+        network.run({"image": Through(letterbox, [picture, other_picture]), "scales": scales})
+        network.map(Through(letterbox, pictures) for pictures in batches)
+
+    On a GPU each item goes up as it is, `net` runs on it with its plan for that shape, and the result is written into
+    the input with no download and no wait on the host. Results are host arrays. There must be at least one item; each
+    is what `net.run` takes, and all must give the same shape, in the input's own type. Both networks are on one device.
+    """
+
+    net: "Net"
+    items: Sequence[Any]
+
+
+def is_on_gpu(given: Any) -> bool:
+    """Whether it is a DLPack array in CUDA's device memory or managed memory."""
+    try:
+        return given.__dlpack_device__()[0] in (2, 13)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        return False
 
 
 def _by_name(specs: Mapping[str, TensorSpec], given: Any, what: str) -> Mapping[str, Any]:
@@ -29,14 +57,25 @@ def _by_name(specs: Mapping[str, TensorSpec], given: Any, what: str) -> Mapping[
     return given
 
 
-def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any) -> dict[str, Array]:
-    """The caller's inputs as arrays of the declared types, in the model's order."""
+def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any, deferring: bool = False) -> dict[str, Any]:
+    """The caller's inputs as host arrays of the declared types, in the model's order.
+
+    With `deferring`, GPU arrays and `Through` are left as they are.
+    """
     given, feeds = _by_name(specs, inputs, "an array"), {}
     for name, spec in specs.items():
         if name not in given:
             raise InputError(f"input {spec} is missing")
+        array = given[name]
+        if type(array) is not np.ndarray and (isinstance(array, Through) or is_on_gpu(array)):
+            if deferring:
+                feeds[name] = array
+                continue
+            if not isinstance(array, Through):
+                raise InputError(f"input {name!r} is on a GPU, but a host array is needed here")
+            array = np.concatenate([y for item in array.items for y in array.net.run(item).values()])
         try:
-            array = np.asarray(given[name])
+            array = np.asarray(array)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"input {name!r} is not an array: {error}") from None
         feeds[name] = array if array.dtype == spec.dtype else _convert(array, spec)
@@ -50,6 +89,57 @@ def _convert(array: Array, spec: TensorSpec) -> Array:
         if spec.dtype.kind == "f" or np.array_equal(converted, array):
             return converted
     raise InputError(f"input {spec.name!r} holds {array.dtype} values, which are not {spec.dtype}")
+
+
+def as_out(names: Sequence[str], out: Any) -> dict[str, Any]:
+    """The `out` argument by output name. It may leave some out."""
+    if not isinstance(out, Mapping):
+        if len(names) != 1:
+            raise InputError(f"out: the model has outputs {list(names)}: give a dict of buffers by name")
+        return {names[0]: out}
+    for name in out:
+        if name not in names:
+            raise InputError(f"out: the model has no output {name!r}, only {list(names)}{suggestion(name, names)}")
+    return dict(out)
+
+
+def host_buffer(name: str, given: Any) -> Array:
+    """A view through which results reach the caller's buffer."""
+    if is_on_gpu(given):
+        raise InputError(f"out {name!r} is on a GPU, but the network is not")
+    try:
+        array = given if isinstance(given, np.ndarray) else np.from_dlpack(given)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        raise InputError(f"out {name!r} must be an array that can be written, not {type(given).__name__}") from None
+    if not array.flags.writeable:
+        raise InputError(f"out {name!r} is read-only")
+    return array
+
+
+def check_out(buffers: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+    for name, buffer in buffers.items():
+        given, needed = (TensorType(x.dtype, x.shape) for x in (buffer, results[name]))
+        if given != needed:
+            raise InputError(f"out {name!r} is {given}, but the result is {needed}")
+
+
+def check_stacking(name: str, shape: Shape, stacked: Shape) -> None:
+    if shape != (1, *stacked[1:]):
+        raise InputError(
+            f"the model is fixed at batch 1 and its output {name!r} of shape {shape} "
+            "cannot be stacked, so run the pictures one at a time"
+        )
+
+
+def as_stream(stream: Any) -> int:
+    """The handle of a stream of PyTorch, CuPy or cuda.core, or the handle itself."""
+    if protocol := getattr(stream, "__cuda_stream__", None):
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 1 << 64:
+        raise InputError(f"stream must be a CUDA stream of PyTorch or CuPy, or its handle, not {stream!r}")
+    return handle
 
 
 def _fits(spec: TensorSpec, shape: Shape) -> bool:

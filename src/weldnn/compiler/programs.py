@@ -1,10 +1,11 @@
 """A network's programs, one for each input shape, in a bounded cache."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from weldnn.compiler.backend import Backend, Program
+from weldnn.errors import InputError, ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.trace import Question, specialize
 from weldnn.graph.types import Array, Shape
@@ -21,8 +22,9 @@ class _Entry(NamedTuple):
 
 
 class Programs:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
-        self._graph, self._backend = graph, backend
+    def __init__(self, graph: Callable[[], Graph], backend: Backend) -> None:
+        """The graph is asked for only when a program must be made."""
+        self._graph, self.backend = graph, backend
         self._prepared: dict[Hashable, _Entry] = {}
         self._recent: OrderedDict[Hashable, _Entry] = OrderedDict()
 
@@ -32,15 +34,15 @@ class Programs:
         if key not in self._prepared:
             self._prepared[key] = self._build(shapes, (), tune)
 
-    def find(self, feeds: Mapping[str, Array]) -> Program:
-        """The program that runs these inputs."""
+    def find(self, feeds: Mapping[str, Any], ask: Callable[[Program], dict[str, Array]] | None = None) -> Program:
+        """The program that runs these inputs. Unless they are host arrays, `ask` runs a program on them."""
         key: tuple[Hashable, ...] = tuple([array.shape for array in feeds.values()])
         answers: list[Array] = []
         while True:
             program, is_question = self._prepared.get(key) or self._recall(key, feeds, answers)
             if not is_question:
                 return program
-            answers.append(program.run(feeds)["answer"].copy())
+            answers.append((ask(program) if ask else program.run(feeds))["answer"].copy())
             key = (*key, answers[-1].tobytes())
 
     def close(self) -> None:
@@ -48,10 +50,15 @@ class Programs:
             while entries:
                 entries.popitem()[1].program.close()
 
-    def _recall(self, key: Hashable, feeds: Mapping[str, Array], answers: Sequence[Array]) -> _Entry:
+    def _recall(self, key: Hashable, feeds: Mapping[str, Any], answers: Sequence[Array]) -> _Entry:
         if key not in self._recent:
             held = sum(entry.program.nbytes for entry in self._recent.values())
-            entry = self._build({name: array.shape for name, array in feeds.items()}, answers, tune=False)
+            shapes = {name: array.shape for name, array in feeds.items()}
+            try:
+                entry = self._build(shapes, answers, tune=False)
+            except ModelError as error:
+                given = ", ".join(f"{name!r} of shape {shape}" for name, shape in shapes.items())
+                raise InputError(f"the model cannot run on input {given}: {error}") from None
             while len(self._recent) >= MOST_PROGRAMS or held > MOST_BYTES:
                 oldest = self._recent.popitem(last=False)[1].program
                 held -= oldest.nbytes
@@ -62,6 +69,6 @@ class Programs:
 
     def _build(self, shapes: Mapping[str, Shape], answers: Sequence[Array], tune: bool) -> _Entry:
         try:
-            return _Entry(self._backend.prepare(specialize(self._graph, shapes, answers), tune), False)
+            return _Entry(self.backend.prepare(specialize(self._graph(), shapes, answers), tune), False)
         except Question as question:
-            return _Entry(self._backend.prepare(question.graph, tune), True)
+            return _Entry(self.backend.prepare(question.graph, tune), True)

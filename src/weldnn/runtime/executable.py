@@ -1,19 +1,25 @@
 """A plan with its memory and its CUDA graph."""
 
+from __future__ import annotations
+
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from weldnn.errors import InputError
+from weldnn.errors import DeviceError, InputError
 from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import BufferKind, Launch, Plan, Port
 from weldnn.runtime.gpu import check
 from weldnn.runtime.graph import Function, LaunchGraph
 from weldnn.runtime.memory import Allocation, Pinned, ResultPool, Stream
+
+if TYPE_CHECKING:
+    from weldnn.runtime.pipeline import Lanes, Pipeline
 
 _CHUNK = 1 << 20
 """A large input goes up in pieces of this many bytes, each while the next is copied into pinned memory."""
@@ -46,19 +52,24 @@ class Executable:
         with self._gpu:
             self._addresses = [self._address(index, isolate) for index in range(len(plan.buffers))]
             self._upload = Pinned(self._gpu, plan.block_bytes("input"))
-            self._download: Pinned | None = None
-            self._output_bytes = plan.block_bytes("output")
-            self._results = ResultPool(self._gpu, self._output_bytes)
-            self._fault_flags = Pinned(self._gpu, 4 * len(plan.faults)) if plan.faults else None
+            self._fault_flags = Allocation(stream, 4 * len(plan.faults)) if plan.faults else None
             self.graph = self.graph_of(plan.launches)
-        self._staged = [self._view(self._upload.bytes, port) for port in plan.inputs]
+        self._staged = [self.view(self._upload.bytes, port) for port in plan.inputs]
+        self.output_names = [port.name for port in plan.outputs]
         # Isolated outputs lie apart, and each needs its own transfer.
         ports = [port for port in plan.outputs if plan.buffers[port.buffer].nbytes]
-        spans = [
-            (self._addresses[p.buffer], plan.buffers[p.buffer].offset, plan.buffers[p.buffer].nbytes) for p in ports
-        ]
+        spans = [(self.address_of(p), plan.buffers[p.buffer].offset, plan.buffers[p.buffer].nbytes) for p in ports]
         whole = self._blocks.get("output")
-        self._transfers = [(whole.address, 0, whole.nbytes)] if whole and spans else spans
+        self.transfers = [(whole.address, 0, whole.nbytes)] if whole and spans else spans
+        """The address, offset and length of each piece of a block of results, in which fault flags follow outputs."""
+        self._output_bytes = plan.block_bytes("output")
+        self.result_bytes = self._output_bytes + 4 * len(plan.faults)
+        if self._fault_flags:
+            self.transfers.append((self._fault_flags.address, self._output_bytes, self._fault_flags.nbytes))
+        self.hands_over = self._output_bytes > _COPIED_RESULTS
+        self._download: Pinned | None = None
+        self._results = ResultPool(self._gpu, self.result_bytes)
+        self._pipeline: Pipeline | None = None
 
     def _address(self, index: int, isolate: bool) -> int:
         buffer = self.plan.buffers[index]
@@ -71,12 +82,15 @@ class Executable:
             self._blocks[key] = block
         return self._blocks[key].address + (0 if isolate else buffer.offset)
 
-    def _view(self, block: NDArray[np.uint8], port: Port) -> NDArray[Any]:
+    def address_of(self, port: Port) -> int:
+        return self._addresses[port.buffer]
+
+    def view(self, block: NDArray[np.uint8], port: Port) -> NDArray[Any]:
         return np.ndarray(port.shape, port.dtype, block, self.plan.buffers[port.buffer].offset)
 
     def graph_of(self, launches: Sequence[Launch]) -> LaunchGraph:
         """Other launches on the same memory. The context must be current."""
-        faults = self._fault_flags.device_address if self._fault_flags else 0
+        faults = self._fault_flags.address if self._fault_flags else 0
         return LaunchGraph(self._stream, launches, self._functions, self._addresses, faults)
 
     def reschedule(self, plan: Plan) -> None:
@@ -84,10 +98,25 @@ class Executable:
         if plan.launches != self.plan.launches:
             self.plan, self.graph = plan, self.graph_of(plan.launches)
 
-    def _send(self, feeds: Mapping[str, NDArray[Any]]) -> None:
+    def pipeline(self, lanes: Lanes) -> Pipeline:
+        """For runs that are not waited for."""
+        if not self._pipeline:
+            from weldnn.runtime.pipeline import Pipeline
+
+            self._pipeline = Pipeline(self, self._stream, lanes)
+        return self._pipeline
+
+    def launch(self) -> None:
+        """The context must be current."""
         if self._fault_flags:
-            self._stream.synchronize()  # An interrupted run may still be raising flags.
-            self._fault_flags.bytes[: 4 * len(self.plan.faults)] = 0
+            self._fault_flags.fill(0)
+        self.graph.launch()
+
+    def raise_faults(self, block: NDArray[np.uint8]) -> None:
+        if self.plan.faults and (raised := block[self._output_bytes : self.result_bytes].view(np.int32)).any():
+            raise InputError(self.plan.faults[raised.argmax()])
+
+    def _send(self, feeds: Mapping[str, NDArray[Any]]) -> None:
         for port, staged in zip(self.plan.inputs, self._staged, strict=True):
             array, device = feeds[port.name], self._addresses[port.buffer]
             host = self._upload.address + self.plan.buffers[port.buffer].offset
@@ -104,18 +133,17 @@ class Executable:
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         with self._gpu:
             self._send(feeds)
-            self.graph.launch()
-            if not (loan := self._results.lend() if self._output_bytes > _COPIED_RESULTS else None):
-                self._download = self._download or Pinned(self._gpu, self._output_bytes)
+            self.launch()
+            if not (loan := self._results.lend() if self.hands_over else None):
+                self._download = self._download or Pinned(self._gpu, self.result_bytes)
             host, block = loan or (self._download.address, self._download.bytes)  # type: ignore[union-attr]
-            for device, offset, nbytes in self._transfers:
+            for device, offset, nbytes in self.transfers:
                 check(cu.cuMemcpyDtoHAsync(host + offset, device, nbytes, self._stream.handle))
             self._stream.synchronize()
-        if self._fault_flags and (raised := self._fault_flags.bytes[: 4 * len(self.plan.faults)].view(np.int32)).any():
-            raise InputError(self.plan.faults[raised.argmax()])
+        self.raise_faults(block)
         if loan:
-            return {port.name: self._view(block, port) for port in self.plan.outputs}
-        return {port.name: self._view(block, port).copy() for port in self.plan.outputs}
+            return {port.name: self.view(block, port) for port in self.plan.outputs}
+        return {port.name: self.view(block, port).copy() for port in self.plan.outputs}
 
     def gpu_seconds(self, feeds: Mapping[str, NDArray[Any]], runs: int = 100) -> float:
         """The median time of the CUDA graph alone, with inputs and outputs on the GPU."""
@@ -130,13 +158,15 @@ class Executable:
             return [(one.names, self.graph_of(chain(one, repeats)).seconds(3) / repeats) for one in self.plan.launches]
 
     def close(self) -> None:
-        if not self._gpu.inherited:
-            with self._gpu:
-                cu.cuStreamSynchronize(self._stream.handle)
+        with contextlib.suppress(DeviceError), self._gpu:  # After a fork or a fatal error there is nothing to wait for.
+            cu.cuStreamSynchronize(self._stream.handle)
+        if self._pipeline:
+            self._pipeline.close()
+            self._pipeline = None
         self.graph.close()
-        for block in self._blocks.values():
+        for block in filter(None, (*self._blocks.values(), self._fault_flags)):
             block.free()
-        for pinned in filter(None, (self._upload, self._download, self._fault_flags)):
+        for pinned in filter(None, (self._upload, self._download)):
             pinned.unpin()
         self._results.close()
         self._constants.clear()

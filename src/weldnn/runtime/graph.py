@@ -113,7 +113,11 @@ class LaunchGraph:
             self._handle = check(cu.cuGraphInstantiate(graph, 0), "instantiating a CUDA graph")
         finally:
             cu.cuGraphDestroy(graph)
-        self.close = owning(self, stream.gpu, cu.cuGraphExecDestroy, self._handle)
+        self._destroy = owning(self, stream.gpu, cu.cuGraphExecDestroy, self._handle)
+
+    def close(self) -> None:
+        self._destroy()
+        self._functions.clear()
 
     def launch(self) -> None:
         check(cu.cuGraphLaunch(self._handle, self._stream.handle), "launching a CUDA graph")

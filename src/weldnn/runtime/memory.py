@@ -37,6 +37,27 @@ class Stream:
         check(cu.cuStreamSynchronize(self.handle), "running on the GPU")
 
 
+class Event:
+    """A point in a stream. The context must be current. Streams are the driver's handles, so they may be a caller's."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+        owning(self, gpu, cu.cuEventDestroy, self.handle)
+
+    def record(self, stream: Any) -> None:
+        check(cu.cuEventRecord(self.handle, stream), "marking a stream")
+
+    def hold(self, stream: Any) -> None:
+        """Makes what is queued on the stream from now on wait for this point. The host does not wait."""
+        check(cu.cuStreamWaitEvent(stream, self.handle, 0), "ordering a stream")
+
+    def passed(self) -> bool:
+        return not cu.cuEventQuery(self.handle)[0]
+
+    def synchronize(self) -> None:
+        check(cu.cuEventSynchronize(self.handle), "running on the GPU")
+
+
 class Allocation:
     """The context must be current for its methods."""
 
@@ -81,13 +102,9 @@ class Pinned:
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(pages, np.uint8)
         self.address: int = self.bytes.ctypes.data
-        registered = cu.cuMemHostRegister(self.address, self.bytes.size, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        registered = cu.cuMemHostRegister(self.address, self.bytes.size, 0)
         check(registered, f"pinning {nbytes / 1e6:.1f} MB of host memory")
         self.unpin = owning(self, gpu, lambda memory: cu.cuMemHostUnregister(memory.ctypes.data), self.bytes)
-
-    @property
-    def device_address(self) -> int:
-        return int(check(cu.cuMemHostGetDevicePointer(self.address, 0)))
 
 
 class _Loan:
@@ -104,17 +121,19 @@ class _Loan:
 class ResultPool:
     """Pinned blocks that results are downloaded into and then handed out in, which saves copying them on the host."""
 
-    MOST_BLOCKS = 3
-
-    def __init__(self, gpu: Gpu, nbytes: int) -> None:
-        self._gpu, self._nbytes = gpu, nbytes
+    def __init__(self, gpu: Gpu, nbytes: int, most: int | None = 3) -> None:
+        self._gpu, self._nbytes, self._most = gpu, nbytes, most
         self._blocks: list[Pinned] = []
         self._free: list[Pinned] = []
+
+    @property
+    def lent(self) -> int:
+        return len(self._blocks) - len(self._free)
 
     def lend(self) -> tuple[int, NDArray[np.uint8]] | None:
         """A block's address and bytes, unless the caller is holding on to all of them."""
         if not self._free:
-            if len(self._blocks) == self.MOST_BLOCKS:
+            if len(self._blocks) == self._most:
                 return None
             self._blocks.append(Pinned(self._gpu, self._nbytes))
             self._free.append(self._blocks[-1])
