@@ -1,5 +1,6 @@
 """Where each result is written: into a model's output or a concatenation where it can, and else into the arena."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from weldnn.compiler.precision import Precision
@@ -11,16 +12,24 @@ from weldnn.kernels.tensor import Contents, Tensor, element_of
 LANES = 8
 """Channels are padded to a multiple of this, which makes 16 bytes in half precision."""
 
+_DEEPEST = 100
+"""How many views and concatenations a result is written through. It bounds the recursion, and what a reader awaits."""
+
 
 def lanes_for(channels: int) -> int:
     return -(-channels // LANES) * LANES if channels > LANES // 2 else 0
 
 
-def part_of(whole: Tensor, node: Node, index: int) -> Tensor | None:
+def spans(parts: Iterable[Value], axis: int) -> Iterator[tuple[Value, range]]:
+    """Each input of a concatenation, and its place along the axis."""
+    start = 0
+    for value in parts:
+        yield value, range(start, start := start + value.shape[axis])
+
+
+def part_of(whole: Tensor, axis: int, span: range) -> Tensor | None:
     """The slice of a concatenation that holds one of its inputs."""
-    assert isinstance(node.op, Concat)
-    sizes = [value.shape[node.op.axis] for value in node.inputs[: index + 1]]
-    layout = whole.layout.slice(node.op.axis, range(sum(sizes[:-1]), sum(sizes)))
+    layout = whole.layout.slice(axis, span)
     return layout and replace(whole, layout=layout, lanes=0, contents=Contents())
 
 
@@ -33,9 +42,15 @@ class Placement:
         }
         self._placed = {v: self.outputs[name] for name, v in graph.outputs.items() if len(self._users[v]) == 1}
         self._destination: dict[Value, Node] = {}
+        self._spans: dict[Value, range] = {}
+        depths: dict[Node | None, int] = {None: 0}
         for node in reversed(graph.nodes):
+            depths[node] = (depths[self._destination.get(node.outputs[0])] + 1) % _DEEPEST
+            if not depths[node]:
+                continue
             if isinstance(node.op, Concat):
                 self._destination.update(dict.fromkeys(node.inputs, node))
+                self._spans.update(reversed(list(spans(node.inputs, node.op.axis))))
             elif isinstance(node.op, Reshape | Transpose) and len(self._users[node.inputs[0]]) == 1:
                 if node.outputs[0] in self._destination or node.outputs[0] in self._placed:
                     self._destination[node.inputs[0]] = node
@@ -59,7 +74,7 @@ class Placement:
             return None
         result = node.outputs[0]
         if isinstance(node.op, Concat):
-            return part_of(self.place(result, order), node, node.inputs.index(value))
+            return part_of(self.place(result, order), node.op.axis, self._spans[value])
         if isinstance(node.op, Transpose):
             back = [node.op.order.index(axis) for axis in range(value.rank)]
             whole = self.place(result, tuple(back[axis] for axis in order))

@@ -347,7 +347,8 @@ class Builder:
     def _value(self, x: Operand) -> Value:
         if not isinstance(x, Value):
             return self.constant(x)
-        require(x.builder is self, f"{x!r} belongs to another builder")
+        if x.builder is not self:  # Not `require`: writing the reason out would take a sixth of all planning.
+            raise Unsupported(f"{x!r} belongs to another builder")
         return x
 
     def _values(self, inputs: Iterable[Operand | None]) -> tuple[Any, ...]:

@@ -32,13 +32,13 @@ def _per_channel(constant: Value, x: Value, axis: int) -> bool:
     return all(n == 1 for i, n in enumerate(shape) if i != axis % x.rank)
 
 
-def _scaled(b: Rewriter, x: Value, scale: Value) -> Value | None:
-    """`x * scale` with the scale moved into the weights, if x is a product with constant weights plus any bias."""
+def _scaled(b: Rewriter, x: Value, scale: Value, biases: int = 4) -> Value | None:
+    """`x * scale` with the scale moved into the weights, if x is a product with constant weights plus a few biases."""
     if b.readers[x] > 1 or x.node is None:
         return None
     op, inputs = x.node.op, x.node.inputs
-    if op == Map("add") and (found := _with_constant(inputs)):
-        product = _scaled(b, found[0], scale)
+    if biases and op == Map("add") and (found := _with_constant(inputs)):
+        product = _scaled(b, found[0], scale, biases - 1)
         return product and product + found[1] * scale
     if not isinstance(op, Conv | ConvTranspose | MatMul) or not inputs[1].constant:
         return None

@@ -7,7 +7,7 @@ from typing import TypeVar
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, as_tuple
 from weldnn.graph.ops.pointwise import Map
-from weldnn.graph.ops.shape import View
+from weldnn.graph.ops.shape import Reshape, View
 from weldnn.graph.trace import Copy, Tracer
 
 O = TypeVar("O", bound=Op)  # noqa: E741
@@ -26,6 +26,13 @@ class Rewriter(Tracer):
         time = self.ready.get(inputs[0], 0) if isinstance(op, View) else len(self._graph.nodes) + 1
         self.ready.update(dict.fromkeys(outputs, time))
         return super()._append(op, inputs, outputs)
+
+    def keep(self, node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Repeats a node. Rules change no type, so there is nothing to infer unless it now folds or merges."""
+        if isinstance(node.op, Reshape) or all(value.constant for value in inputs):
+            return self.repeat(node, inputs)
+        with self.layer(*node.names, origin=node.origin):
+            return self._append(node.op, inputs, tuple(Value(self, "", value.type) for value in node.outputs))
 
     def sole(self, value: Value, kind: type[O]) -> tuple[O, tuple[Value, ...]] | None:
         """The operator and inputs of a value's producer, if it is of this kind and nothing else reads the value."""
@@ -59,7 +66,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
         copy[value] = b.typed_input(graph.specs[name], value.shape)
     for node in graph.nodes:
         inputs = tuple(copy[value] for value in node.inputs)
-        outputs = _replacement(b, node, inputs, rules) or b.repeat(node, inputs)
+        outputs = _replacement(b, node, inputs, rules) or b.keep(node, inputs)
         copy.record(node.outputs, outputs)
         for old, new in zip(node.outputs, outputs, strict=True):
             b.readers[new] += len(users[old]) - inputs.count(new)

@@ -13,6 +13,8 @@ _REACH = 48
 
 Reuse would make that launch wait. Launches on larger tensors fill the GPU alone, so there memory matters more.
 """
+_MOST_RIVALS = 128
+"""Packing compares the buffers that are alive together. Beyond this many, the longest-lived get bytes of their own."""
 
 
 def ancestors(launches: Sequence[Launch]) -> list[int]:
@@ -98,18 +100,27 @@ def _pack(buffers: Sequence[Buffer], lifetimes: dict[int, tuple[int, int]]) -> d
     """Largest first, each at the lowest offset that no buffer alive at the same time has."""
     rivals: dict[int, list[int]] = {}
     alive: list[int] = []
+    apart: dict[int, None] = {}
     for buffer, (first, _) in lifetimes.items():
         alive = [other for other in alive if lifetimes[other][1] >= first]
         rivals[buffer] = list(alive)
         for other in alive:
             rivals[other].append(buffer)
         alive.append(buffer)
+        if len(alive) > _MOST_RIVALS:
+            alive.remove(longest := max(alive, key=lambda other: lifetimes[other][1]))
+            apart[longest] = None
     offsets: dict[int, int] = {}
-    for buffer in sorted(lifetimes, key=lambda index: -buffers[index].nbytes):
+    for buffer in sorted(
+        (index for index in lifetimes if index not in apart), key=lambda index: -buffers[index].nbytes
+    ):
         offset = 0
         for start, other in sorted((offsets[other], other) for other in rivals[buffer] if other in offsets):
             if start - offset >= buffers[buffer].nbytes:
                 break
             offset = max(offset, start + aligned(buffers[other].nbytes))
         offsets[buffer] = offset
+    end = max((offset + aligned(buffers[buffer].nbytes) for buffer, offset in offsets.items()), default=0)
+    for buffer in apart:
+        offsets[buffer], end = end, end + aligned(buffers[buffer].nbytes)
     return offsets

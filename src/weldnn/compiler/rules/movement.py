@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from weldnn.compiler.lowering import Lowering, lowers
-from weldnn.compiler.placement import part_of
+from weldnn.compiler.placement import part_of, spans
 from weldnn.compiler.precision import anchor_of
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv
@@ -62,12 +62,13 @@ def view(low: Lowering, op: View, x: Value) -> None:
 @lowers(Concat, epilogue=False)
 def concat(low: Lowering, op: Concat, *parts: Value) -> None:
     whole = low.output(low.node.outputs[0], preferred_order(low, [part for part in parts if part.type.size]))
-    for index, value in enumerate(parts):
+    for value, span in spans(parts, op.axis):
         if value.type.size:
-            source, target = low.tensor(value), part_of(whole, low.node, index)
+            source, target = low.tensor(value), part_of(whole, op.axis, span)
             assert target is not None
             low.copy(source, target)
-            whole.contents.parts += source.contents, target.contents
+            in_place = (source.storage, source.layout) == (target.storage, target.layout)
+            whole.contents.parts.append(source.contents if in_place else target.contents)
 
 
 @lowers(Pad, Take, Interpolate)
