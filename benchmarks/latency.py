@@ -62,6 +62,10 @@ def first():
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "resnet50.onnx")
         model.write_bytes(resnet_as_onnx((1, 3, 224, 224)).SerializeToString())
+        # As after `pip install`, Python's own bytecode is compiled already.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/bytecode"
+        subprocess.run([sys.executable, "-c", FIRST_ANSWER, model, "False"], check=True)
         for tune in False, True:
             for cache in "an empty", "a full":
                 environment = os.environ | {"WELDNN_CACHE_DIR": f"{folder}/cache-{tune}"}

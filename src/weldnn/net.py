@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from weldnn import formats, signature
-from weldnn.compiler.backend import Backend, Options, Program, Timings, open_backend
+from weldnn.compiler.backend import Backend, Options, Program, Timings, open_backend, start_opening
 from weldnn.compiler.programs import Programs
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph, suggestion
@@ -188,6 +188,7 @@ def load(
         tune: Times candidate kernels for `shapes`, or for the declared shape. The result is cached on disk.
         keep_fp32: Layers or tensors that stay in float32 in half precision.
     """
+    start_opening(device)
     graph = formats.read(model, weights)
     options = Options(precision, _layers(graph, _names(keep_fp32)))
     if outputs is not None:

@@ -1,7 +1,10 @@
 """What a device offers to `Net`, and the choice of one."""
 
+import contextlib
 import os
 import re
+import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -94,6 +97,24 @@ class CpuBackend:
         return CpuProgram(simplify(graph))
 
 
+def _gpu_index(device: str) -> int | None:
+    found = re.fullmatch(r"auto|cuda(?::(\d+))?", device) if isinstance(device, str) else None
+    return int(found[1] or 0) if found else None
+
+
+def start_opening(device: str) -> None:
+    """The driver takes most of a second to open a GPU, which it can do while the model is read."""
+
+    def open_gpu(index: int) -> None:
+        from weldnn.runtime.gpu import Gpu
+
+        with contextlib.suppress(DeviceError):  # `open_backend` meets it again.
+            Gpu.get(index)
+
+    if (index := _gpu_index(device)) is not None and "weldnn.runtime.gpu" not in sys.modules:
+        threading.Thread(target=open_gpu, args=(index,), name="weldnn-open-gpu").start()
+
+
 def open_backend(device: str, options: Options) -> Backend:
     if device == "cpu":
         return CpuBackend()
@@ -101,17 +122,18 @@ def open_backend(device: str, options: Options) -> Backend:
         from weldnn.compiler.interpret import InterpretBackend
 
         return InterpretBackend(options)
-    if not (isinstance(device, str) and re.fullmatch(r"auto|cuda(:\d+)?", device)):
+    if (index := _gpu_index(device)) is None:
         raise InputError(f"device {device!r} is none of auto, cuda, cuda:N, cpu, interpret")
-    from weldnn.runtime.gpu import Gpu
+    from weldnn.runtime.gpu import Gpu, driver_version
 
     try:
-        gpu = Gpu.get(int(device.partition(":")[2] or 0))
+        driver_version()  # With no driver, Triton need not be imported; with one, that overlaps `start_opening`.
+        from weldnn.compiler.cuda import CudaBackend
+
+        gpu = Gpu.get(index)
     except DeviceError as error:
         if device != "auto":
             raise
         warnings.warn(f"weldnn runs on the CPU: {error}", RuntimeWarning, stacklevel=3)
         return CpuBackend()
-    from weldnn.compiler.cuda import CudaBackend
-
     return CudaBackend(gpu, options)

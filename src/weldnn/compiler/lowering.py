@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -42,8 +44,16 @@ def lowers(*kinds: type, epilogue: bool = True) -> Callable[[Rule], Rule]:
     return register
 
 
+def _has_rule(op: Op | None) -> bool:
+    if type(op) not in _RULES:
+        package = importlib.import_module("weldnn.compiler.rules")
+        for module in pkgutil.iter_modules(package.__path__):
+            importlib.import_module(f"{package.__name__}.{module.name}")
+    return type(op) in _RULES
+
+
 def takes_epilogue(op: Op) -> bool:
-    return type(op) in _WITH_EPILOGUE
+    return _has_rule(op) and type(op) in _WITH_EPILOGUE
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ class Lowering:
         for self.node in graph.nodes:
             op, operands = anchor_of(self.node)
             try:
-                if type(op) not in _RULES:
+                if not _has_rule(op):
                     raise Unsupported("it has no GPU kernel")
                 _RULES[type(op)](self, op, *operands)
             except Unsupported as reason:

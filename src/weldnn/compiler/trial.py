@@ -11,7 +11,7 @@ from weldnn.compiler.planner import DEFAULT_SCHEDULE
 from weldnn.compiler.residents import Residents
 from weldnn.kernels.compare import PROGRAMS, Comparison
 from weldnn.kernels.layout import Layout
-from weldnn.kernels.tensor import FLOATS, NUMPY_TYPES, Packing, Storage, Tensor, size_of
+from weldnn.kernels.tensor import FLOATS, Packing, Storage, Tensor, rounded, size_of
 from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Launch, Schedule
 from weldnn.runtime.executable import chain
@@ -64,7 +64,7 @@ class Bench:
     def scramble(self, memory: Allocation, element: str) -> None:
         if element not in self._noise:
             noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
-            self._noise[element] = Allocation.of(self.stream, noise.astype(NUMPY_TYPES[element]))
+            self._noise[element] = Allocation.of(self.stream, rounded(noise, element))
         memory.tile(self._noise[element])
 
     def comparer(self, a: Allocation, b: Allocation, element: str) -> LaunchGraph:

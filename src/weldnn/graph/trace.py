@@ -77,6 +77,10 @@ class Tracer(Builder):
 
     def repeat(self, node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
         """Applies another graph's node to values of this one."""
+        typed = node.outputs and node.outputs[0]._type and not isinstance(node.op, Reshape)
+        if typed and not all(value and value.constant for value in inputs):  # Nothing is left to work out.
+            self._names, self._origin = node.names, node.origin
+            return self._append(node.op, self._values(inputs), tuple(Value(self, "", old.type) for old in node.outputs))
         try:
             with self.layer(*node.names, origin=node.origin):
                 outputs = self.apply_many(node.op, inputs, len(node.outputs))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-import ml_dtypes
 import numpy as np
 
 from weldnn.graph.constant import Constant
@@ -18,7 +17,7 @@ NUMPY_TYPES: dict[str, DType] = {
     "fp32": np.dtype(np.float32),
     "tf32": np.dtype(np.float32),
     "fp16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "bf16": np.dtype("V2"),
     "bool": np.dtype(np.bool_),
 } | {name: np.dtype(f"{name[0]}{size}") for name, size in ELEMENT_BYTES.items() if name[0] in "iu"}
 """The types of element. "tf32" is float32 rounded as it is stored, since the tensor cores would truncate it."""
@@ -42,6 +41,17 @@ def size_of(element: str) -> int:
     return ELEMENT_BYTES[stored_as(element)]
 
 
+def rounded(array: Array, element: str) -> Array:
+    """The nearest values of a type of element. Importing a bfloat16 for NumPy would add a second to start-up."""
+    if element not in ("tf32", "bf16"):
+        with np.errstate(over="ignore"):
+            return array.astype(NUMPY_TYPES[element], copy=False)
+    bits = np.where(np.isnan(array), np.nan, array).astype(np.float32).view(np.uint32)
+    if element == "tf32":
+        return (bits + 0x1000 & 0xFFFFE000).view(np.float32)
+    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16).view(NUMPY_TYPES[element])
+
+
 @dataclass(frozen=True)
 class Packing:
     """A constant as it lies on the device: in this type and order of axes, with zeros up to the pitch."""
@@ -58,11 +68,7 @@ class Packing:
     def array(self) -> Array:
         source = np.atleast_1d(self.constant.array.transpose(self.order))
         packed = np.zeros((*source.shape[:-1], max(source.shape[-1], self.pitch)), NUMPY_TYPES[self.element])
-        with np.errstate(over="ignore"):
-            packed[..., : source.shape[-1]] = source
-        if self.element == "tf32":
-            rounded = (packed.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32)
-            return np.where(np.isnan(packed), packed, rounded)
+        packed[..., : source.shape[-1]] = rounded(source, self.element)
         return packed
 
 
