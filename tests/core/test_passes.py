@@ -54,7 +54,14 @@ FIRES = {
     ],
     "narrow_groups": [CASES["narrow groups"]],
     "sum_of_convs": [CASES["projection shortcut"], lambda t: t.mix(t.x(1, 8, 3, 3), 8) + t.mix(t.x(1, 6, 3, 3), 6)],
-    "empty_input": [lambda t: t.reduce(t.x(3, 0), "sum", [1]) + t.x(3, 1), lambda t: t.matmul(t.x(2, 0), t.x(0, 3))],
+    "empty_input": [
+        lambda t: t.reduce(t.x(3, 0), "sum", [1]) + t.x(3, 1),
+        lambda t: t.matmul(t.x(2, 0), t.x(0, 3)),
+        lambda t: t.conv(t.x(1, 0, 3), t.x(2, 0, 1), t.w(2)),
+        lambda t: t.conv_transpose(t.x(1, 0, 3), t.x(0, 2, 2), t.w(2)),
+        lambda t: t.max_pool(t.x(1, 5, 0, 3), 2, padding=1, return_indices=True),
+        lambda t: t.max_unpool(t.x(1, 2, 0), t.given(np.zeros((1, 2, 0), np.int64)), 2, output_size=[3]),
+    ],
     "transposed_conv": [
         CASES["transposed odd"],
         lambda t: t.conv_transpose(t.x(1, 2, 9), t.w(2, 3, 2), stride=3, padding=[(7, 5)]),

@@ -9,7 +9,7 @@ from weldnn.graph.op import Op
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.fused import Moments
 from weldnn.graph.ops.pointwise import Map
-from weldnn.graph.ops.pool import AveragePool, MaxPool
+from weldnn.graph.ops.pool import AveragePool, MaxPool, MaxUnpool, Pool
 from weldnn.graph.ops.reduce import AlongAxes, Normalize, Reduce, Softmax
 from weldnn.graph.ops.resample import Take
 from weldnn.graph.ops.shape import Pad
@@ -25,10 +25,10 @@ def take(b: Rewriter, x: Value, tables: dict[int, np.ndarray]) -> Value:
     return b.apply(Take(tuple(tables)), x, *(b.constant(table, INT32) for table in tables.values()))
 
 
-def empty_input(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def empty_input(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...] | None:
     """A result that depends on no element, such as a sum over an empty axis, is a constant."""
-    if isinstance(op, Conv | MatMul | Reduce | Pad) and inputs[0].type.size == 0:
-        return b.apply(op, *(b.constant(np.zeros(x.shape), x.dtype) for x in inputs))
+    if isinstance(op, Conv | ConvTranspose | MatMul | Reduce | Pad | Pool | MaxUnpool) and inputs[0].type.size == 0:
+        return b.apply_many(op, [b.constant(np.zeros(x.shape), x.dtype) for x in inputs], 1)
     return None
 
 

@@ -51,8 +51,8 @@ class Conv(Primitive):
 
     def reference(self, x: Array, w: Array) -> Array:
         output = self.window.output(x.shape[2:])
-        y = np.empty((len(x), len(w), *output), x.dtype)
-        for picture, result in zip(x, y, strict=True):
+        y = np.zeros((len(x), len(w), *output), x.dtype)
+        for picture, result in zip(x, y, strict=True) if x.size and w.size else ():
             taps = list(self.window.slide(picture, 0))
             (self._depthwise if w.shape[:2] == (self.groups, 1) else self._dense)(taps, w, result)
         if not self.phases:
@@ -64,7 +64,6 @@ class Conv(Primitive):
 
     def _depthwise(self, taps: list[Array], w: Array, result: Array) -> None:
         weights = w.reshape(len(w), -1).T.reshape(-1, len(w), *[1] * (result.ndim - 1))
-        result[...] = 0
         for tap, weight in zip(taps, weights, strict=True):
             result += tap * weight
 
@@ -109,7 +108,7 @@ class ConvTranspose(Primitive):
         y = np.zeros((batch, channels, *self._uncropped(spatial)), x.dtype)
         pixels = x.reshape(batch, self.groups, len(w) // self.groups, math.prod(spatial))
         for tap in itertools.product(*map(range, self.window.size)):
-            filters = w[(..., *tap)].reshape(self.groups, -1, w.shape[1]).swapaxes(1, 2)
+            filters = w[(..., *tap)].reshape(self.groups, len(w) // self.groups, w.shape[1]).swapaxes(1, 2)
             axes = zip(tap, self.window.dilations, self.window.strides, spatial, strict=True)
             cells = tuple(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)
             y[(..., *cells)] += (filters @ pixels).reshape(batch, channels, *spatial)
