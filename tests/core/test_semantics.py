@@ -219,6 +219,8 @@ def test_a_bad_argument_is_named(name):
         (lambda t, x: t.concat(x), "concat: parts must be a sequence"),
         (lambda t, x: t.pad(x, [1, 1, 1]), "pad: an axis's pads must be a sequence"),
         (lambda t, x: t.resize(x, scales=2), "resize: scales must be a sequence"),
+        (lambda t, x: t.cast(x, np.uint8) + 300, "300 is not a value of type uint8"),
+        (lambda t, x: t.pad(t.cast(x, np.uint8), [(1, 1)] * 3, value=-1), "-1 is not a value of type uint8"),
         (lambda t, x: t.slice(x, 1, 0, 1.5), "slice: a bound must be a whole number"),
     ],
 )

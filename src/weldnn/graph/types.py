@@ -45,6 +45,13 @@ def several(values: Any, what: str) -> tuple[Any, ...]:
     return tuple(values)
 
 
+def require_value(value: float, dtype: DType) -> None:
+    """Checks that a type has this number. Floats take any, and round it."""
+    if dtype.kind != "f":
+        within = dtype.kind == "b" or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+        require(within and float(value).is_integer(), f"{value} is not a value of type {dtype}")
+
+
 def normalize_axis(axis: int, rank: int) -> int:
     axis = whole(axis, "an axis")
     require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")

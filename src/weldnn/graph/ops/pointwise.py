@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from weldnn.graph.core import Value, suggestion
 from weldnn.graph.op import Composite, Primitive
 from weldnn.graph.scalar import FUNCTIONS
-from weldnn.graph.types import BOOL, Array, DType, TensorType, Unsupported, broadcast, require
+from weldnn.graph.types import BOOL, Array, DType, TensorType, Unsupported, broadcast, require, require_value
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -62,8 +62,7 @@ class Literal(Composite):
     value: float
 
     def expand(self, b: Tracer, like: Value) -> Value:
-        if like.dtype.kind != "f":
-            require(float(self.value).is_integer(), f"{self.value} is not a value of type {like.dtype}")
+        require_value(self.value, like.dtype)
         return b.constant(self.value, like.dtype)
 
 

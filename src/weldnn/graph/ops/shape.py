@@ -11,7 +11,7 @@ import numpy as np
 
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
-from weldnn.graph.types import Array, Shape, TensorType, broadcast, normalize_axis, require
+from weldnn.graph.types import Array, Shape, TensorType, broadcast, normalize_axis, require, require_value
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -148,6 +148,7 @@ class Pad(Primitive):
         require(self.mode in ("constant", "reflect", "edge", "wrap"), f"there is no padding mode {self.mode!r}")
         require(len(self.pads) == x.rank, f"{len(self.pads)} pairs of pads for a tensor of rank {x.rank}")
         require(all(min(pair) >= 0 for pair in self.pads), f"pads must not be negative, not {self.pads}")
+        require_value(self.value, x.dtype)
         empty = any(n == 0 and any(pair) for n, pair in zip(x.shape, self.pads, strict=True))
         require(self.mode == "constant" or not empty, f"an empty axis cannot be padded in mode {self.mode!r}")
         return x.with_shape(n + sum(pair) for n, pair in zip(x.shape, self.pads, strict=True))
