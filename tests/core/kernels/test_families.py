@@ -8,6 +8,8 @@ from weldnn.graph.ops.pool import MaxPool, MaxUnpool
 from weldnn.graph.ops.reduce import Softmax
 from weldnn.graph.window import Window
 
+SPECIAL = np.float32([[1, np.nan, np.nan], [-np.inf] * 3, [-np.inf, 1, 2], [0, np.inf, np.inf]])
+
 
 def unpooled(t, x, kernel, **window):
     """Positions come from whole numbers, so rounding cannot move them."""
@@ -102,12 +104,18 @@ ALONE = {
     "channel shuffle": shuffle,
     "unaligned concat": lambda t: t.concat([t.x(2, 3, 5) * 2, t.x(2, 1, 5), t.w(2, 2, 5)]),
 }
+EDGES = {
+    "softmax of infinities": lambda t: t.softmax(t.given(SPECIAL)),
+    "extremes with NaN": lambda t: [t.reduce(t.given(SPECIAL), kind, [1]) for kind in ("argmax", "max")],
+    "windows of padding alone": lambda t: t.max_pool(t.x(1, 2, 3), 2, padding=3, return_indices=True),
+    "rank 0 and constant results": lambda t: [t.x() * 2, t.constant(np.arange(3.0))],
+}
 IN_HALF = ["max pool ceil", "unpool any indices", "sum of rows", "argmax with ties", "layer norm", "batched matmul"]
 
 
-@pytest.mark.parametrize("name", ALONE)
+@pytest.mark.parametrize("name", ALONE | EDGES)
 def test_on_inputs_as_they_come(kernel_device, name):
-    Case(ALONE[name]).check(kernel_device)
+    Case((ALONE | EDGES)[name]).check(kernel_device)
 
 
 @pytest.mark.parametrize(
