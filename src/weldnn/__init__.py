@@ -13,6 +13,6 @@ __all__ = ["Builder", "DeviceError", "InputError", "ModelError", "Net", "WeldnnE
 
 def __getattr__(name: str) -> ModuleType:
     """The larger parts are imported when first used."""
-    if name in ("dnn", "onnx_backend"):
+    if name in ("dnn", "onnx_backend", "vision"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

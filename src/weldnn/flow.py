@@ -69,14 +69,14 @@ class Flow:
         else:
             program = self._find(self._programs, feeds)
             signature.check_out(targets, {port.name: port for port in program.plan.outputs})
-            job, names = program.pipeline(self._lanes).submit(feeds, targets, on_gpu), program.output_names
+            job, names = program.submit(self._lanes, feeds, targets, on_gpu), program.output_names
         if on_gpu and wait_for_inputs:
             job.arrived.synchronize()
         return job, names
 
     def _find(self, programs: Programs, feeds: Mapping[str, Feed]) -> Executable:
         def ask(question: Any) -> dict[str, Any]:
-            return question.pipeline(self._lanes).submit(feeds, {}, False).wait()
+            return question.submit(self._lanes, feeds, {}, False).wait()
 
         program = programs.find(feeds, ask)
         assert isinstance(program, Executable)
@@ -110,11 +110,13 @@ class Flow:
             program = self._find(self._converters[key], {"x": array})
         except (InputError, ModelError):
             raise InputError(refusal) from None
-        return program.pipeline(self._lanes).submit({"x": array}, {}, True).results["y"]
+        return program.submit(self._lanes, {"x": array}, {}, True).results["y"]
 
     def _target(self, name: str, buffer: Any) -> Any:
         if not signature.is_on_gpu(buffer):
             return signature.host_buffer(name, buffer)
+        if type(buffer).__module__.startswith("jax"):
+            raise InputError(f"out {name!r} is a JAX array, which may not be changed")
         array, order = borrow(buffer, self._lanes.up, f"out {name!r}")
         if order != tuple(sorted(order)):
             raise InputError(f"out {name!r} must be contiguous")
@@ -148,7 +150,7 @@ class Flow:
         signature.pictures_apart(self._specs, {name: x.shape for name, x in feeds.items()})
         program = self._find(self._programs, feeds)
         signature.check_out({name: target}, {port.name: port for port in program.plan.outputs})
-        job = program.pipeline(self._lanes).submit(feeds, {name: target}, True)
+        job = program.submit(self._lanes, feeds, {name: target}, True)
         if any(map(signature.is_on_gpu, given.values())):
             job.arrived.synchronize()
         return job
@@ -186,7 +188,7 @@ class Flow:
             for port in program.plan.outputs:
                 signature.check_stacking(port.name, port.shape, out[port.name].shape)
             targets = {name: _row(array, index) for name, array in out.items()} if count else {}
-            jobs.append(program.pipeline(self._lanes).submit(one, targets, False))
+            jobs.append(program.submit(self._lanes, one, targets, False))
             jobs[-1].borrowed.append(out)
             if len(jobs) > SLOTS:
                 jobs.pop(0).wait()

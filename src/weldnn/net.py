@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +16,7 @@ from numpy.typing import ArrayLike
 from weldnn import formats, signature
 from weldnn.compiler.backend import Backend, Options, Program, Timings, open_backend, start_opening
 from weldnn.compiler.programs import Programs
+from weldnn.engine.file import is_engine
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph, suggestion
 from weldnn.graph.types import Array, TensorSpec
@@ -28,25 +31,35 @@ READ_AHEAD = 2
 """How many batches `map` has taken beyond the one whose result it gives."""
 
 
+class Outline(NamedTuple):
+    """What a network must know of its model before it reads the graph, which a saved engine may never need."""
+
+    specs: dict[str, TensorSpec]
+    output_names: list[str]
+    metadata: dict[str, str]
+    graph: Callable[[], Graph]
+
+
 class Net:
     """A network that is ready to run. `load` makes one. Threads may share it; their runs take turns."""
 
-    def __init__(self, graph: Graph, backend: Backend, precision: str) -> None:
+    def __init__(self, outline: Outline, backend: Backend, options: Options) -> None:
         self.device: str = backend.name
         """Where it really runs."""
-        self.precision = precision
-        self.inputs: list[TensorSpec] = list(graph.specs.values())
-        self.metadata: dict[str, str] = dict(graph.metadata)
-        self._graph, self._programs = graph, Programs(lambda: graph, backend)
-        self._specs, self._output_names = graph.specs, list(graph.outputs)
+        self.precision = options.precision
+        self.inputs: list[TensorSpec] = list(outline.specs.values())
+        self.metadata: dict[str, str] = dict(outline.metadata)
+        self._specs, self._output_names, self._graph = outline.specs, outline.output_names, outline.graph
+        self._options, self._programs = options, Programs(outline.graph, backend)
         self._on_gpu = self.device.startswith("cuda")
         self._flow: Flow | None = None
         self._lock, self._closed = threading.Lock(), False
         self._checked: tuple[Any, ...] | None = None
+        _NETS.add(self)
 
     @functools.cached_property
     def outputs(self) -> list[TensorSpec]:
-        return signature.output_specs(self._graph)
+        return signature.output_specs(self._graph())
 
     def run(self, inputs: Inputs, *, out: Any = None, stream: Any = None) -> dict[str, Any]:
         """Takes an array, or a dict of them by input name. The results are the caller's, in the order of `outputs`.
@@ -86,6 +99,14 @@ class Net:
             raise InputError("the model is fixed at batch 1, so profile it with one picture")
         with self._lock:
             return self._program(feeds).profile(feeds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an engine, which `load` opens: the graph, the weights and, on a GPU, the prepared shapes' plans."""
+        from weldnn.engine.saved import save
+
+        with self._lock:
+            self._check_open()
+            save(path, self._graph(), self.outputs, self._options, self._programs.prepared(), self._on_gpu)
 
     def close(self) -> None:
         """Gives back the device's memory. Results stay valid."""
@@ -165,12 +186,24 @@ class Net:
         return {name: np.concatenate([run[name] for run in runs])[:count] for name in runs[0]}
 
 
+_NETS: weakref.WeakSet[Net] = weakref.WeakSet()
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held a lock does not exist in the child."""
+    for net in _NETS:
+        net._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)
+
+
 def load(
     model: Any,
     weights: Any = None,
     *,
     device: str = "auto",
-    precision: str = "fp32",
+    precision: str | None = None,
     outputs: Iterable[str] | None = None,
     shapes: signature.ShapesArgument | None = None,
     tune: bool = False,
@@ -179,20 +212,38 @@ def load(
     """Reads a model and prepares it.
 
     Args:
-        model: A path (.onnx, .cfg, .prototxt), the bytes of such a file, an `onnx.ModelProto` or a built graph.
+        model: A path (.onnx, .cfg, .prototxt, an engine), such a file's bytes, an `onnx.ModelProto` or a built graph.
         weights: For Darknet and Caffe, the path or bytes of the weights, or "random" for seeded random ones.
         device: "cuda", "cuda:N", "cpu" or "interpret". "auto" is the GPU, or else the CPU with a warning.
-        precision: "fp32", "tf32", "fp16" or "bf16". Inputs and results have the model's types whichever it is.
+        precision: "fp32", "tf32", "fp16" or "bf16"; by default an engine's own, and else "fp32". Inputs and results
+            have the model's types whichever it is.
         outputs: The tensors to return, inner ones too.
         shapes: Input shapes to prepare now, each a shape or a dict of them by name. They may override declared ones.
         tune: Times candidate kernels for `shapes`, or for the declared shape. The result is cached on disk.
         keep_fp32: Layers or tensors that stay in float32 in half precision.
     """
     start_opening(device)
-    graph = formats.read(model, weights)
-    options = Options(precision, _layers(graph, _names(keep_fp32)))
+    chosen, kept = None if outputs is None else _names(outputs), _names(keep_fp32)
+    if is_engine(model):
+        from weldnn.engine.loading import load_engine
+
+        return load_engine(model, weights, device, precision, chosen, shapes, tune, kept)
+    options = Options("fp32" if precision is None else precision)
+    return from_graph(formats.read(model, weights), device, options, chosen, shapes, tune, kept)
+
+
+def from_graph(
+    graph: Graph,
+    device: str,
+    options: Options,
+    outputs: list[str] | None,
+    shapes: signature.ShapesArgument | None,
+    tune: bool,
+    keep_fp32: list[str],
+) -> Net:
+    options = Options(options.precision, options.keep_fp32 | _layers(graph, keep_fp32))
     if outputs is not None:
-        graph = graph.select(_names(outputs))
+        graph = graph.select(outputs)
         if not graph.outputs:
             raise InputError("outputs names no tensor")
     wanted = []
@@ -206,9 +257,14 @@ def load(
         raise InputError(
             f"tune=True needs shapes=, since sizes are free in {', '.join(map(str, graph.specs.values()))}"
         )
-    net = Net(graph, open_backend(device, options), precision)
-    for entry in wanted:
-        net._programs.prepare(entry, tune)
+    outline = Outline(graph.specs, list(graph.outputs), graph.metadata, lambda: graph)
+    net = Net(outline, open_backend(device, options), options)
+    try:
+        for entry in wanted:
+            net._programs.prepare(entry, tune)
+    except BaseException:
+        net.close()
+        raise
     return net
 
 

@@ -142,7 +142,7 @@ def as_stream(stream: Any) -> int:
     return handle
 
 
-def _fits(spec: TensorSpec, shape: Shape) -> bool:
+def fits(spec: TensorSpec, shape: Shape) -> bool:
     if spec.shape is None:
         return True
     sizes = zip(spec.shape, shape, strict=False)
@@ -154,9 +154,9 @@ def pictures_apart(specs: Mapping[str, TensorSpec], shapes: Shapes) -> tuple[int
     batched = []
     for name, shape in shapes.items():
         spec = specs[name]
-        if _fits(spec, shape):
+        if fits(spec, shape):
             continue
-        if not (len(shape) > 1 and spec.shape and spec.shape[0] == 1 and _fits(spec, (1, *shape[1:]))):
+        if not (len(shape) > 1 and spec.shape and spec.shape[0] == 1 and fits(spec, (1, *shape[1:]))):
             raise InputError(f"input {spec} cannot take shape {shape}{_advice(spec, shape)}")
         batched.append(name)
     counts = {shapes[name][0] for name in batched}
@@ -166,9 +166,9 @@ def pictures_apart(specs: Mapping[str, TensorSpec], shapes: Shapes) -> tuple[int
 
 
 def _advice(spec: TensorSpec, shape: Shape) -> str:
-    if _fits(spec, (1, *shape)):
+    if fits(spec, (1, *shape)):
         return "; add a batch axis, as in x[None]"
-    if len(shape) >= 3 and _fits(spec, (1, shape[-1], *shape[-3:-1])):
+    if len(shape) >= 3 and fits(spec, (1, shape[-1], *shape[-3:-1])):
         return "; it takes a batch with channels before height and width"
     if len(shape) == len(spec.shape or ()) and shape[1:2] == (spec.shape or ())[1:2]:
         return "; `shapes=` can override the declared size when loading"
@@ -239,7 +239,7 @@ def admit_shapes(graph: Graph, shapes: Shapes) -> tuple[Graph, Shapes]:
         shapes = shapes if _keeps_pictures_apart(graph, ones, shapes, count) else ones
     specs = dict(graph.specs)
     for name, spec in graph.specs.items():
-        if spec.shape is not None and not _fits(spec, shapes[name]):
+        if spec.shape is not None and not fits(spec, shapes[name]):
             sizes = zip(spec.shape, shapes[name], strict=True)
             specs[name] = replace(spec, shape=tuple(None if isinstance(n, int) and n != m else n for n, m in sizes))
     return (graph if specs == graph.specs else replace(graph, specs=specs, output_specs={})), shapes

@@ -22,6 +22,9 @@ _OPTIONS = {
     "give a dict with an array": "give a .npz file with an array",
     "give a dict with a shape": "give --shape NAME=SHAPE",
     "shapes: ": "--shape: ",
+    "Preprocessing(size=...)": "--size",
+    "raise capacity=": "raise --capacity",
+    "outputs= picks": "--tensor picks",
     "keep_fp32: ": "--keep-fp32: ",
 }
 """How the library's messages name its arguments, and what the command calls them."""
@@ -44,7 +47,7 @@ def complain(error: BaseException) -> None:
 
 
 def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    note(f"warning: {message}")
+    note(f"warning: {describe(Warning(message))}")
 
 
 def facts(rows: Iterable[tuple[str, str]]) -> None:

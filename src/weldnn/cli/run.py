@@ -1,5 +1,6 @@
 """`weldnn run`."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ import typer
 
 import weldnn
 from weldnn.cli import arrays, display, options
+from weldnn.cli import picture_options as pictures
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
 
@@ -17,12 +19,13 @@ _STATISTICS: dict[str, Callable[[Array], Any]] = {"min": np.min, "mean": np.mean
 
 
 def run(
+    context: typer.Context,
     model: options.Model,
     inputs: Annotated[
         list[Path],
         typer.Argument(
             metavar="INPUT",
-            help="Each is one run: a .npy file, or a .npz file with an array for each input's name.",
+            help="Photos, videos and folders of them; or arrays, in .npy files or .npz files by input name.",
             show_default=False,
         ),
     ],
@@ -30,7 +33,10 @@ def run(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", metavar="PATH", help="A folder for the results or, for one input, a .npz or .npy file."
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="A folder for annotated pictures or result arrays. For one array, also a .npz or .npy file.",
         ),
     ] = None,
     as_json: options.Json = False,
@@ -40,21 +46,66 @@ def run(
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
     keep_fp32: options.KeepFp32 = None,
+    labels: pictures.Labels = None,
+    task: pictures.Task = None,
+    layout: pictures.Layout = None,
+    threshold: pictures.Threshold = None,
+    overlap: pictures.Overlap = None,
+    capacity: pictures.Capacity = None,
+    top: pictures.Top = None,
+    batch: pictures.Batch = None,
+    results: pictures.Results = None,
+    size: pictures.Size = None,
+    fit: pictures.Fit = None,
+    mean: pictures.Mean = None,
+    std: pictures.Std = None,
+    bgr: pictures.Bgr = None,
+    fill: pictures.Fill = None,
+    crop: pictures.Crop = None,
+    antialias: pictures.Antialias = None,
+    ray: pictures.Ray = None,
+    ray_address: pictures.RayAddress = None,
+    workers: pictures.Workers = None,
 ) -> None:
-    """Run a model on arrays, and summarise or save its results."""
+    """Run a model on photos, folders, videos or arrays."""
+    loading: dict[str, Any] = {"device": device, "precision": precision, "outputs": tensor or None, "tune": tune}
+    loading["keep_fp32"] = keep_fp32 or ()
+    given = {name: context.params[name] for name in pictures.NAMES if context.params[name] is not None}
+    kinds = {_holds_arrays(path): path for path in inputs}
+    if len(kinds) > 1:
+        raise InputError(f"{kinds[True]} holds arrays and {kinds[False]} does not: run them apart")
+    if True in kinds:
+        if given:
+            raise InputError(f"--{next(iter(given)).replace('_', '-')} is for pictures, and {inputs[0]} holds arrays")
+        good = _run_arrays(model, weights, inputs, output, as_json, loading | {"shapes": options.parse_shapes(shape)})
+    else:
+        if shape:
+            raise InputError("for pictures, give --size and --batch in place of --shape")
+        from weldnn.cli.pictures import run_pictures  # Late, so that the other commands start without Pillow.
+
+        good = run_pictures(model, weights, inputs, output, as_json, loading, given)
+    if not good:
+        raise typer.Exit(1)
+
+
+def _holds_arrays(path: Path) -> bool:
+    if path.suffix.lower() in arrays.SUFFIXES:
+        return not path.is_dir()
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(6).startswith(np.lib.format.MAGIC_PREFIX)
+    return False
+
+
+def _run_arrays(
+    model: Path, weights: str | None, inputs: list[Path], output: Path | None, as_json: bool, loading: dict[str, Any]
+) -> bool:
+    """Whether every file ran."""
     sources = [model, Path(weights)] if weights else [model]
     targets = arrays.destinations(inputs, output, sources) if output else [None] * len(inputs)
     failed = False
-    with weldnn.load(
-        model,
-        weights,
-        device=device,
-        precision=precision,
-        outputs=tensor or None,
-        shapes=options.parse_shapes(shape),
-        tune=tune,
-        keep_fp32=keep_fp32 or (),
-    ) as net:
+    with weldnn.load(model, weights, **loading) as net:
         if targets[0] and targets[0].suffix.lower() == ".npy" and len(net.outputs) > 1:
             names = ", ".join(spec.name for spec in net.outputs)
             raise InputError(f"{output} can hold one of the outputs {names}: name it with --tensor, or write a .npz")
@@ -76,8 +127,7 @@ def run(
                 print(json.dumps(record), flush=True)
             elif "outputs" in record:
                 _show(record)
-    if failed:
-        raise typer.Exit(1)
+    return not failed
 
 
 def _summary(array: Array) -> dict[str, Any]:

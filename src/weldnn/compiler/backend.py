@@ -9,13 +9,16 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from weldnn.errors import DeviceError, InputError
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.types import Array
 from weldnn.passes import simplify
+
+if TYPE_CHECKING:
+    from weldnn.runtime.gpu import Gpu
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
@@ -115,25 +118,30 @@ def start_opening(device: str) -> None:
         threading.Thread(target=open_gpu, args=(index,), name="weldnn-open-gpu").start()
 
 
+def find_gpu(device: str) -> "Gpu | None":
+    """The GPU that a device's name stands for, if it stands for one."""
+    if device in ("cpu", "interpret"):
+        return None
+    if (index := _gpu_index(device)) is None:
+        raise InputError(f"device {device!r} is none of auto, cuda, cuda:N, cpu, interpret")
+    from weldnn.runtime.gpu import Gpu
+
+    try:
+        return Gpu.get(index)
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        warnings.warn(f"weldnn runs on the CPU: {error}", RuntimeWarning, stacklevel=5)
+        return None
+
+
 def open_backend(device: str, options: Options) -> Backend:
-    if device == "cpu":
-        return CpuBackend()
+    if gpu := find_gpu(device):
+        from weldnn.compiler.cuda import CudaBackend
+
+        return CudaBackend(gpu, options)
     if device == "interpret":
         from weldnn.compiler.interpret import InterpretBackend
 
         return InterpretBackend(options)
-    if (index := _gpu_index(device)) is None:
-        raise InputError(f"device {device!r} is none of auto, cuda, cuda:N, cpu, interpret")
-    from weldnn.runtime.gpu import Gpu, driver_version
-
-    try:
-        driver_version()  # With no driver, Triton need not be imported; with one, that overlaps `start_opening`.
-        from weldnn.compiler.cuda import CudaBackend
-
-        gpu = Gpu.get(index)
-    except DeviceError as error:
-        if device != "auto":
-            raise
-        warnings.warn(f"weldnn runs on the CPU: {error}", RuntimeWarning, stacklevel=3)
-        return CpuBackend()
-    return CudaBackend(gpu, options)
+    return CpuBackend()

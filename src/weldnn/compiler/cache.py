@@ -3,11 +3,14 @@
 import contextlib
 import hashlib
 import os
-import tempfile
+import uuid
 from pathlib import Path
 
 MOST_BYTES = 1 << 30
 _CHECKSUM = 32
+_TRIMS = 32
+"""A process trims the cache at its first write, and again each time it has written this share of the bound."""
+_until_trim = 0
 
 
 def folder() -> Path | None:
@@ -28,12 +31,22 @@ def read(kind: str, key: str) -> bytes | None:
 
 def write(kind: str, key: str, data: bytes) -> None:
     """Readers see the whole entry or none."""
-    if root := folder():
-        with contextlib.suppress(OSError):
-            root.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=root, suffix=".partial", delete=False) as file:
-                file.write(hashlib.sha256(data).digest() + data)
-            os.replace(file.name, root / f"{key}.{kind}")
+    global _until_trim
+    if not (root := folder()):
+        return
+    partial = root / f"{uuid.uuid4().hex}.partial"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(hashlib.sha256(data).digest() + data)
+        os.replace(partial, root / f"{key}.{kind}")
+    except OSError:
+        with contextlib.suppress(OSError):  # On a full disk, half an entry would be left.
+            partial.unlink()
+        return
+    _until_trim -= _CHECKSUM + len(data)
+    if _until_trim < 0:
+        _until_trim = MOST_BYTES // _TRIMS
+        trim(MOST_BYTES - _until_trim)
 
 
 def trim(most: int = MOST_BYTES) -> int:
@@ -42,8 +55,9 @@ def trim(most: int = MOST_BYTES) -> int:
     with contextlib.suppress(OSError):
         for entry in os.scandir(folder() or ""):
             if entry.name.endswith((".kernel", ".tuning", ".partial")):
-                status = entry.stat()
-                entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+                with contextlib.suppress(OSError):  # Another process may be trimming.
+                    status = entry.stat()
+                    entries.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
     excess = sum(size for _, size, _ in entries) - most
     for _, size, path in sorted(entries):
         if removed < excess:

@@ -13,7 +13,7 @@ from weldnn.runtime.gpu import Gpu
 
 class CudaBackend:
     def __init__(self, gpu: Gpu, options: Options) -> None:
-        self.name = f"cuda:{gpu.index}" if gpu.index else "cuda"
+        self.name = gpu.device
         self.options, self.residents = options, Residents(gpu)
 
     def prepare(self, graph: Graph, tune: bool) -> Executable:

@@ -1,13 +1,15 @@
 """A network's programs, one for each input shape, in a bounded cache."""
 
+import math
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weldnn.compiler.backend import Backend, Program
-from weldnn.errors import InputError, ModelError
+from weldnn.errors import DeviceError, InputError, ModelError
 from weldnn.graph.core import Graph
-from weldnn.graph.trace import Question, specialize
+from weldnn.graph.trace import MAX_ELEMENTS, Question, specialize
 from weldnn.graph.types import Array, Shape
 
 MOST_PROGRAMS = 32
@@ -21,18 +23,35 @@ class _Entry(NamedTuple):
     """Whether the program only computes a value that the rest of the graph's shapes depend on."""
 
 
+class Prepared(NamedTuple):
+    shapes: Mapping[str, Shape]
+    tuned: bool
+    program: Program | None
+    """None where it depends on the inputs' values."""
+
+
 class Programs:
     def __init__(self, graph: Callable[[], Graph], backend: Backend) -> None:
         """The graph is asked for only when a program must be made."""
         self._graph, self.backend = graph, backend
         self._prepared: dict[Hashable, _Entry] = {}
+        self._listed: list[Prepared] = []
         self._recent: OrderedDict[Hashable, _Entry] = OrderedDict()
 
     def prepare(self, shapes: Mapping[str, Shape], tune: bool) -> None:
         """Makes the program for these shapes, and keeps it."""
         key = tuple(shapes.values())
         if key not in self._prepared:
-            self._prepared[key] = self._build(shapes, (), tune)
+            entry = self._prepared[key] = self._build(shapes, (), tune)
+            self._listed.append(Prepared(shapes, tune, None if entry.is_question else entry.program))
+
+    def adopt(self, shapes: Mapping[str, Shape], program: Program, tuned: bool) -> None:
+        """Keeps a program that is made already."""
+        self._prepared[tuple(shapes.values())] = _Entry(program, False)
+        self._listed.append(Prepared(shapes, tuned, program))
+
+    def prepared(self) -> list[Prepared]:
+        return list(self._listed)
 
     def find(self, feeds: Mapping[str, Any], ask: Callable[[Program], dict[str, Array]] | None = None) -> Program:
         """The program that runs these inputs. Unless they are host arrays, `ask` runs a program on them."""
@@ -46,19 +65,21 @@ class Programs:
             key = (*key, answers[-1].tobytes())
 
     def close(self) -> None:
+        self._listed.clear()
         for entries in self._prepared, self._recent:
             while entries:
                 entries.popitem()[1].program.close()
 
     def _recall(self, key: Hashable, feeds: Mapping[str, Any], answers: Sequence[Array]) -> _Entry:
         if key not in self._recent:
-            held = sum(entry.program.nbytes for entry in self._recent.values())
             shapes = {name: array.shape for name, array in feeds.items()}
+            self._graph()  # An engine's fault is not the input's.
             try:
-                entry = self._build(shapes, answers, tune=False)
+                entry = self._build_making_room(shapes, answers)
             except ModelError as error:
                 given = ", ".join(f"{name!r} of shape {shape}" for name, shape in shapes.items())
                 raise InputError(f"the model cannot run on input {given}: {error}") from None
+            held = sum(entry.program.nbytes for entry in self._recent.values())
             while len(self._recent) >= MOST_PROGRAMS or held > MOST_BYTES:
                 oldest = self._recent.popitem(last=False)[1].program
                 held -= oldest.nbytes
@@ -67,8 +88,26 @@ class Programs:
         self._recent.move_to_end(key)
         return self._recent[key]
 
-    def _build(self, shapes: Mapping[str, Shape], answers: Sequence[Array], tune: bool) -> _Entry:
+    def _build_making_room(self, shapes: Mapping[str, Shape], answers: Sequence[Array]) -> _Entry:
         try:
-            return _Entry(self.backend.prepare(specialize(self._graph(), shapes, answers), tune), False)
+            return self._build(shapes, answers, tune=False)
+        except DeviceError as error:
+            if not self._recent or "out of memory" not in str(error):
+                raise
+        while self._recent:
+            self._recent.popitem()[1].program.close()
+        return self._build(shapes, answers, tune=False)
+
+    def _build(self, shapes: Mapping[str, Shape], answers: Sequence[Array], tune: bool) -> _Entry:
+        for name, shape in shapes.items():
+            if math.prod(shape) > MAX_ELEMENTS:
+                raise InputError(f"input {name!r} of shape {shape} is over the limit of {MAX_ELEMENTS} elements")
+        try:
+            graph, is_question = specialize(self._graph(), shapes, answers), False
         except Question as question:
-            return _Entry(self.backend.prepare(question.graph, tune), True)
+            graph, is_question = question.graph, True
+        try:
+            return _Entry(self.backend.prepare(graph, tune), is_question)
+        except DeviceError as error:
+            traceback.clear_frames(error.__traceback__)  # Or whoever holds the error holds what was allocated so far.
+            raise

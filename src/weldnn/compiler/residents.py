@@ -40,6 +40,10 @@ class Residents:
                 functions[kernel] = self._functions[kernel] = Function(self.gpu, kernel.name, binary)
         return functions, failures
 
+    def share(self, constants: Mapping[str, Allocation]) -> None:
+        """Takes in weights that are on the GPU already."""
+        self._constants.update(constants)
+
     def constants(self, packings: Mapping[str, Packing]) -> dict[str, Allocation]:
         constants = {key: allocation for key in packings if (allocation := self._constants.get(key))}
         if missing := [key for key in packings if key not in constants]:

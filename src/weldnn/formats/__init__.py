@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from weldnn.engine.file import is_engine
 from weldnn.errors import ModelError
 from weldnn.formats.source import Location, Source
 from weldnn.graph.core import Graph
@@ -34,6 +35,11 @@ def read(model: Any, weights: Location | None = None) -> Graph:
     if (onnx := sys.modules.get("onnx")) and isinstance(model, onnx.ModelProto):
         _refuse_weights("an ONNX model", weights)
         return reader("onnx").read(model)
+    if is_engine(model):
+        from weldnn.engine.saved import Engine
+
+        _refuse_weights("an engine", weights)
+        return Engine(model).graph
     definition = Source.open(model)
     format, opened = pair(definition, weights)
     return reader(format).read(definition, opened) if format in WEIGHTS_OF else reader(format).read(definition)

@@ -25,6 +25,9 @@ Operand = Value | ArrayLike
 P = ParamSpec("P")
 R = TypeVar("R")
 
+MAX_NODES = 200_000
+"""In a graph as it is read, and once its composites are expanded."""
+
 
 def _checked(method: Callable[P, R]) -> Callable[P, R]:
     """Turns a reason into an error that names the builder's method."""
@@ -340,6 +343,8 @@ class Builder:
         return Value(self, "", constant.type, constant)
 
     def _append(self, op: Op, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        if len(self._graph.nodes) >= MAX_NODES:
+            raise ModelError(f"{self._origin or 'the graph'}: it is over the limit of {MAX_NODES} nodes")
         names = self._names or (f"{type(op).__name__.lower()}_{len(self._graph.nodes)}",)
         self._graph.nodes.append(Node(op, inputs, outputs, names, self._origin))
         return outputs

@@ -15,15 +15,21 @@ from weldnn.kernels.tensor import Tensor
 
 
 @triton.jit
-def _worse(worst: tl.tensor, tile: tl.tuple, box: tl.tensor) -> tl.tensor:
-    """Raises `worst` to each box's intersection over union with the one that `box` points to."""
-    left, top, right, bottom = tile
-    x1, y1, x2, y2 = tl.load(box), tl.load(box + 1), tl.load(box + 2), tl.load(box + 3)
+def overlap_of(these: tl.tuple, those: tl.tuple) -> tl.tensor:
+    """Intersection over union, which is 0 for a box without area."""
+    left, top, right, bottom = these
+    x1, y1, x2, y2 = those
     width = tl.minimum(right, x2) - tl.maximum(left, x1)
     height = tl.minimum(bottom, y2) - tl.maximum(top, y1)
     areas = (right - left) * (bottom - top) + (x2 - x1) * (y2 - y1)
     ratio = tl.math.div_rn(width * height, areas - width * height)
-    return tl.maximum(worst, tl.where((width > 0) & (height > 0) & (ratio > 0), ratio, 0.0))
+    return tl.where((width > 0) & (height > 0) & (ratio > 0), ratio, 0.0)
+
+
+@triton.jit
+def _worse(worst: tl.tensor, tile: tl.tuple, box: tl.tensor) -> tl.tensor:
+    """Raises `worst` to each box's intersection over union with the one that `box` points to."""
+    return tl.maximum(worst, overlap_of(tile, (tl.load(box), tl.load(box + 1), tl.load(box + 2), tl.load(box + 3))))
 
 
 @triton.jit

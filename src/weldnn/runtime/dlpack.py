@@ -65,7 +65,7 @@ class _Memory:
 
 
 def write(owner: object, device: int, address: int, dtype: DType, shape: Shape) -> Any:
-    """A capsule that keeps `owner` alive. NumPy makes it from an array that nothing reads, and it is then relabelled."""
+    """A capsule that keeps `owner` alive. NumPy makes it from an array that nothing reads; it is then relabelled."""
     bfloat = dtype.name == "bfloat16"
     unread: Array = np.asarray(_Memory(owner, address, "<u2" if bfloat else dtype.str, shape))
     capsule = unread.__dlpack__()

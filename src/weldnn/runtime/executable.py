@@ -16,10 +16,10 @@ from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import BufferKind, Launch, Plan, Port
 from weldnn.runtime.gpu import check
 from weldnn.runtime.graph import Function, LaunchGraph
-from weldnn.runtime.memory import Allocation, Pinned, ResultPool, Stream
+from weldnn.runtime.memory import Allocation, Pinned, ResultPool, Stream, owning
 
 if TYPE_CHECKING:
-    from weldnn.runtime.pipeline import Lanes, Pipeline
+    from weldnn.runtime.pipeline import Feed, Job, Lanes, Pipeline
 
 _CHUNK = 1 << 20
 """A large input goes up in pieces of this many bytes, each while the next is copied into pinned memory."""
@@ -44,14 +44,14 @@ class Executable:
         constants: Mapping[str, Allocation],
         isolate: bool = False,
     ) -> None:
-        self.plan, self._stream, self._gpu = plan, stream, stream.gpu
-        self._functions, self._constants = dict(functions), dict(constants)
+        self.plan, self._stream, self.gpu = plan, stream, stream.gpu
+        self.functions, self.constants = dict(functions), dict(constants)
         self._blocks: dict[object, Allocation] = {}
         kinds: tuple[BufferKind, ...] = "input", "output", "arena", "counter"
         self.nbytes = sum(map(plan.block_bytes, kinds))
-        with self._gpu:
+        with self.gpu:
             self._addresses = [self._address(index, isolate) for index in range(len(plan.buffers))]
-            self._upload = Pinned(self._gpu, plan.block_bytes("input"))
+            self._upload = Pinned(self.gpu, plan.block_bytes("input"))
             self._fault_flags = Allocation(stream, 4 * len(plan.faults)) if plan.faults else None
             self.graph = self.graph_of(plan.launches)
         self._staged = [self.view(self._upload.bytes, port) for port in plan.inputs]
@@ -68,13 +68,13 @@ class Executable:
             self.transfers.append((self._fault_flags.address, self._output_bytes, self._fault_flags.nbytes))
         self.hands_over = self._output_bytes > _COPIED_RESULTS
         self._download: Pinned | None = None
-        self._results = ResultPool(self._gpu, self.result_bytes)
+        self._results = ResultPool(self.gpu, self.result_bytes)
         self._pipeline: Pipeline | None = None
 
     def _address(self, index: int, isolate: bool) -> int:
         buffer = self.plan.buffers[index]
         if buffer.kind == "constant":
-            return self._constants[buffer.key].address
+            return self.constants[buffer.key].address
         key = index if isolate else buffer.kind
         if key not in self._blocks:
             block = Allocation(self._stream, buffer.nbytes if isolate else self.plan.block_bytes(buffer.kind))
@@ -91,20 +91,22 @@ class Executable:
     def graph_of(self, launches: Sequence[Launch]) -> LaunchGraph:
         """Other launches on the same memory. The context must be current."""
         faults = self._fault_flags.address if self._fault_flags else 0
-        return LaunchGraph(self._stream, launches, self._functions, self._addresses, faults)
+        return LaunchGraph(self._stream, launches, self.functions, self._addresses, faults)
 
     def reschedule(self, plan: Plan) -> None:
         """Takes the same plan with other `Schedule` flags. The context must be current."""
         if plan.launches != self.plan.launches:
             self.plan, self.graph = plan, self.graph_of(plan.launches)
 
-    def pipeline(self, lanes: Lanes) -> Pipeline:
-        """For runs that are not waited for."""
+    def submit(self, lanes: Lanes, feeds: Mapping[str, Feed], out: Mapping[str, Any], on_gpu: bool) -> Job:
+        """Queues a run, and does not wait for it. The context must be current."""
         if not self._pipeline:
             from weldnn.runtime.pipeline import Pipeline
 
-            self._pipeline = Pipeline(self, self._stream, lanes)
-        return self._pipeline
+            self._pipeline = Pipeline(self.plan, self.result_bytes, self._stream, lanes)
+            # If this is dropped without being closed, its memory must outlast what is queued.
+            owning(self, self.gpu, Pipeline.close, self._pipeline)
+        return self._pipeline.submit(self, feeds, out, on_gpu)
 
     def launch(self) -> None:
         """The context must be current."""
@@ -131,11 +133,11 @@ class Executable:
                 check(cu.cuMemcpyHtoDAsync(device, host, array.nbytes, self._stream.handle))
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        with self._gpu:
+        with self.gpu:
             self._send(feeds)
             self.launch()
             if not (loan := self._results.lend() if self.hands_over else None):
-                self._download = self._download or Pinned(self._gpu, self.result_bytes)
+                self._download = self._download or Pinned(self.gpu, self.result_bytes)
             host, block = loan or (self._download.address, self._download.bytes)  # type: ignore[union-attr]
             for device, offset, nbytes in self.transfers:
                 check(cu.cuMemcpyDtoHAsync(host + offset, device, nbytes, self._stream.handle))
@@ -147,18 +149,18 @@ class Executable:
 
     def gpu_seconds(self, feeds: Mapping[str, NDArray[Any]], runs: int = 100) -> float:
         """The median time of the CUDA graph alone, with inputs and outputs on the GPU."""
-        with self._gpu:
+        with self.gpu:
             self._send(feeds)
             return self.graph.seconds(runs, warm_ups=3)
 
     def profile(self, feeds: Mapping[str, NDArray[Any]], repeats: int = 10) -> list[tuple[tuple[str, ...], float]]:
         """Each launch's time when it is repeated back to back. They go in order, so each has its real inputs."""
-        with self._gpu:
+        with self.gpu:
             self._send(feeds)
             return [(one.names, self.graph_of(chain(one, repeats)).seconds(3) / repeats) for one in self.plan.launches]
 
     def close(self) -> None:
-        with contextlib.suppress(DeviceError), self._gpu:  # After a fork or a fatal error there is nothing to wait for.
+        with contextlib.suppress(DeviceError), self.gpu:  # After a fork or a fatal error there is nothing to wait for.
             cu.cuStreamSynchronize(self._stream.handle)
         if self._pipeline:
             self._pipeline.close()
@@ -169,5 +171,5 @@ class Executable:
         for pinned in filter(None, (self._upload, self._download)):
             pinned.unpin()
         self._results.close()
-        self._constants.clear()
-        self._functions.clear()
+        self.constants.clear()
+        self.functions.clear()

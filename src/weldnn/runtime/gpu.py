@@ -16,14 +16,19 @@ OLDEST_DRIVER = 12040
 
 _Attribute = cu.CUdevice_attribute
 
+_FATAL = frozenset({214, 700, 702, 710, *range(714, 720)})
+"""The driver's codes for a kernel's fault or an uncorrectable memory error, which every later call repeats."""
+_FORKED = "start workers with the 'spawn' method"
+
 
 def check(result: tuple[Any, ...], doing: str = "") -> Any:
     """The value of a driver call."""
     if status := result[0]:
         text = cu.cuGetErrorString(status)[1]
-        raise DeviceError(
-            f"{doing or 'a CUDA call'} failed: {text.decode() if text else 'unknown error'} ({status.name})"
-        )
+        message = f"{doing or 'a CUDA call'} failed: {text.decode() if text else 'unknown error'} ({status.name})"
+        if int(status) in _FATAL:
+            message += "; CUDA cannot recover from this, so no GPU work is possible until the process is restarted"
+        raise DeviceError(message)
     return result[1] if len(result) > 1 else None
 
 
@@ -46,6 +51,8 @@ def count_gpus() -> int:
         raise DeviceError(
             "the NVIDIA driver sees no GPU" + ("" if hidden is None else f" (CUDA_VISIBLE_DEVICES={hidden!r})")
         )
+    if status[0] == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise DeviceError(f"the NVIDIA driver cannot start; if CUDA was used before this process forked, {_FORKED}")
     check(status, "starting the NVIDIA driver")
     return int(check(cu.cuDeviceGetCount()))
 
@@ -71,7 +78,7 @@ class Gpu:
         def attribute(name: str) -> int:
             return int(check(cu.cuDeviceGetAttribute(getattr(_Attribute, "CU_DEVICE_ATTRIBUTE_" + name), device)))
 
-        self.index = index
+        self.index, self.device = index, f"cuda:{index}" if index else "cuda"
         self.name: str = check(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
         self.arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if self.arch < OLDEST_ARCH:
@@ -91,9 +98,12 @@ class Gpu:
     def __enter__(self) -> Gpu:
         """Makes the context current on this thread, until the caller's own is restored."""
         if self.inherited:
-            raise DeviceError("the GPU was opened before this process forked; start workers with the 'spawn' method")
+            raise DeviceError(f"the GPU was opened before this process forked; {_FORKED}")
         check(cu.cuCtxPushCurrent(self._context))
         return self
 
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Gpu, "_opening", threading.Lock()))

@@ -22,6 +22,7 @@ class Function:
 
     def __init__(self, gpu: Gpu, name: str, binary: Binary) -> None:
         self.threads, self.shared, self.descriptors = binary.threads, binary.shared, binary.descriptors
+        self.binary = binary
         module = check(cu.cuModuleLoadData(binary.cubin), f"loading the kernel {name}")
         owning(self, gpu, cu.cuModuleUnload, module)
         self.handle = check(cu.cuModuleGetFunction(module, name.encode()))

@@ -97,7 +97,10 @@ class Pinned:
     """Ordinary memory that is registered with the driver, so it stays valid after `unpin` and in a forked child."""
 
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
-        pages = mmap.mmap(-1, -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        try:
+            pages = mmap.mmap(-1, -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        except OSError:
+            raise DeviceError(f"taking {nbytes / 1e6:.1f} MB of host memory failed: out of memory") from None
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(pages, np.uint8)

@@ -20,7 +20,7 @@ from cuda.bindings import driver as cu
 
 from weldnn.errors import DeviceError
 from weldnn.graph.types import Array, Shape
-from weldnn.plan.plan import Port
+from weldnn.plan.plan import Plan, Port
 from weldnn.runtime.arrays import DevicePool, GpuArray
 from weldnn.runtime.gpu import Gpu, check
 from weldnn.runtime.memory import Allocation, Event, Pinned, ResultPool, Stream
@@ -100,18 +100,22 @@ class _Slot:
     def outputs(self) -> Allocation:
         return Allocation(self._stream, self._output_bytes)
 
+    def close(self) -> None:
+        self.borrowed.clear()
+        vars(self).clear()  # A traceback may still hold the slot.
+
 
 class Pipeline:
     """One thread uses it at a time, with the context current."""
 
-    def __init__(self, executable: Executable, stream: Stream, lanes: Lanes) -> None:
-        self._executable, self._plan, self._stream, self._lanes = executable, executable.plan, stream, lanes
+    def __init__(self, plan: Plan, result_bytes: int, stream: Stream, lanes: Lanes) -> None:
+        self._plan, self._result_bytes, self._stream, self._lanes = plan, result_bytes, stream, lanes
         self._slots: deque[_Slot] = deque()
         self._input_bytes = self._plan.block_bytes("input")
-        self._landings = ResultPool(stream.gpu, executable.result_bytes, most=None)
+        self._landings = ResultPool(stream.gpu, result_bytes, most=None)
         self._gpu_results = DevicePool(stream, self._plan.block_bytes("output"))
 
-    def submit(self, feeds: Mapping[str, Feed], out: Mapping[str, Array | GpuArray], on_gpu: bool) -> Job:
+    def submit(self, executable: Executable, feeds: Mapping[str, Feed], out: Mapping[str, Any], on_gpu: bool) -> Job:
         """Results go where `out` says, and the others to new arrays, on the GPU or not. Host inputs are read by now."""
         slot = self._free_slot()
         try:
@@ -121,11 +125,11 @@ class Pipeline:
             slot.arrived.hold(self._stream.handle)
             for port in self._plan.inputs:
                 source = slot.inputs.address + self._offset(port)
-                _copy(self._executable.address_of(port), source, self._plan.buffers[port.buffer].nbytes, self._stream)
-            self._executable.launch()
-            results = self._leave_on_gpu(slot, out, on_gpu)
+                _copy(executable.address_of(port), source, self._plan.buffers[port.buffer].nbytes, self._stream)
+            executable.launch()
+            results = self._leave_on_gpu(executable, slot, out, on_gpu)
             if (rest := [port for port in self._plan.outputs if port.name not in results]) or self._plan.faults:
-                collect = self._bring_down(slot, rest, out)
+                collect = self._bring_down(executable, slot, rest, out)
             else:
                 collect = None
                 slot.done.record(self._stream.handle)
@@ -138,7 +142,8 @@ class Pipeline:
         with contextlib.suppress(DeviceError), self._stream.gpu:
             for slot in self._slots:
                 slot.done.synchronize()
-        self._slots.clear()
+        while self._slots:
+            self._slots.pop().close()
         self._landings.close()
         self._gpu_results.close()
 
@@ -149,8 +154,9 @@ class Pipeline:
         if len(self._slots) == SLOTS or (self._slots and self._slots[0].done.passed()):
             self._slots[0].done.synchronize()
             self._slots.rotate(-1)
+            self._slots[-1].done = Event(self._stream.gpu)  # The last run's results may not be collected yet.
         else:
-            self._slots.append(_Slot(self._stream, self._input_bytes, self._executable.result_bytes))
+            self._slots.append(_Slot(self._stream, self._input_bytes, self._result_bytes))
         return self._slots[-1]
 
     def _fill(self, slot: _Slot, port: Port, feed: Feed) -> Sequence[Job]:
@@ -171,7 +177,7 @@ class Pipeline:
                 check(cu.cuMemcpyHtoDAsync(device + start, slot.staging.address + offset + start, nbytes, up.handle))
         return ()
 
-    def _leave_on_gpu(self, slot: _Slot, out: Mapping[str, Array | GpuArray], on_gpu: bool) -> dict[str, Any]:
+    def _leave_on_gpu(self, executable: Executable, slot: _Slot, out: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]:
         results, loan = {}, None
         for port in self._plan.outputs:
             target = out.get(port.name)
@@ -180,12 +186,12 @@ class Pipeline:
                 address = loan.address + self._offset(port)
                 target = GpuArray(port.shape, port.dtype, self._stream.gpu, address, loan, slot.done)
             if isinstance(target, GpuArray):
-                _copy(target._address, self._executable.address_of(port), target.nbytes, self._stream)
+                _copy(target._address, executable.address_of(port), target.nbytes, self._stream)
                 results[port.name] = target
         return results
 
-    def _bring_down(self, slot: _Slot, ports: list[Port], out: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
-        down, executable = self._lanes.down, self._executable
+    def _bring_down(self, executable: Executable, slot: _Slot, ports: list[Port], out: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
+        down = self._lanes.down
         transfers = executable.transfers if ports else executable.transfers[-1:]  # The last is of the fault flags.
         host, block = self._landings.lend()  # type: ignore[misc]
         for device, offset, nbytes in transfers:

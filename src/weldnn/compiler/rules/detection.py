@@ -10,6 +10,9 @@ from weldnn.kernels.call import cdiv, power_of_two
 from weldnn.kernels.ranking import GROUP, RUN, MergeRuns, Runs, SortRuns, key_element
 from weldnn.kernels.regions import Cutting
 from weldnn.kernels.suppress import Suppression
+from weldnn.kernels.suppress_at_once import LENGTHS, CompareBoxes, SettleBoxes, bits_shape
+
+_MOST_ROWS_AT_ONCE = 64
 
 
 @lowers(TopK)
@@ -37,7 +40,14 @@ def top_k(low: Lowering, op: TopK, x: Value) -> None:
 def suppress(low: Lowering, op: Suppress, boxes: Value, candidates: Value) -> None:
     order = tuple(range(candidates.rank))
     dense = low.arranged(boxes, range(boxes.rank), "fp32")
-    low.emit(Suppression(op, dense, low.tensor(candidates), low.epilogue(Frame.of(candidates.shape, order), order)))
+    mask, out = low.tensor(candidates), low.epilogue(Frame.of(candidates.shape, order), order)
+    # Many rows fill the GPU by themselves, and then comparing all pairs would be mostly waste.
+    if op.eta == 1 and out.frame.width in LENGTHS and out.frame.height <= _MOST_ROWS_AT_ONCE:
+        bits = low.scratch("i32", bits_shape(out.frame.height, out.frame.width))
+        low.emit(CompareBoxes(dense, op.overlap, bits), "compare boxes")
+        low.emit(SettleBoxes(bits, mask, op.limit, out))
+    else:
+        low.emit(Suppression(op, dense, mask, out))
 
 
 @lowers(RoiPool, CropAndResize)

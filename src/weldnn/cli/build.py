@@ -1,0 +1,58 @@
+"""`weldnn build`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import weldnn
+from weldnn.cli import display, options
+from weldnn.engine.file import EXTENSION
+from weldnn.errors import InputError
+
+
+def build(
+    model: options.Model,
+    weights: options.Weights = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help=f"The engine. By default, MODEL's name with {EXTENSION}."),
+    ] = None,
+    device: options.Device = "auto",
+    precision: options.Precision = None,
+    tune: Annotated[bool, typer.Option(help="Time candidate kernels, and save the fastest.")] = True,
+    shape: options.Shapes = None,
+    tensor: options.Tensors = None,
+    keep_fp32: options.KeepFp32 = None,
+) -> None:
+    """Save a model as an engine: one file that starts at once, without compiling."""
+    target = output or Path(model.stem + EXTENSION)
+    if target.is_dir():
+        target /= model.stem + EXTENSION
+    for source in filter(None, (model, weights)):
+        if target.exists() and os.path.exists(source) and target.samefile(source):
+            raise InputError(f"{target} would overwrite {source}: name another file with --output")
+    if not os.access(target.parent, os.W_OK):  # Known now, rather than after tuning.
+        raise InputError(f"{target}: its folder is missing or cannot be written")
+    with weldnn.load(
+        model,
+        weights,
+        device=device,
+        precision=precision,
+        outputs=tensor or None,
+        shapes=options.parse_shapes(shape),
+        tune=tune,
+        keep_fp32=keep_fp32 or (),
+    ) as net:
+        net.save(target)
+        prepared = net._programs.prepared()
+    planned = [" ".join("x".join(map(str, s)) for s in entry.shapes.values()) for entry in prepared if entry.program]
+    on_gpu = net.device.startswith("cuda") and planned
+    display.facts(
+        [
+            ("Engine", f"{target} ({display.size(target.stat().st_size)})"),
+            ("Precision", net.precision),
+            ("Plans", f"{', '.join(planned)}, {'tuned' if tune else 'untuned'}" if on_gpu else "none: the graph only"),
+        ]
+    )

@@ -1,0 +1,96 @@
+"""`weldnn check`."""
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from weldnn import comparison, formats, signature
+from weldnn.cli import arrays, display, options
+from weldnn.cli.bench import _random
+from weldnn.compiler.backend import Options
+from weldnn.errors import InputError
+from weldnn.graph.core import Graph
+from weldnn.graph.types import Array
+from weldnn.net import _layers
+
+
+def check(
+    model: options.Model,
+    sample: Annotated[
+        Path | None,
+        typer.Argument(metavar="INPUT", help="A .npy or .npz file to check it on, in place of random numbers."),
+    ] = None,
+    weights: options.Weights = None,
+    as_json: options.Json = False,
+    device: options.Device = "auto",
+    precision: options.Precision = "fp32",
+    shape: options.Shapes = None,
+    tensor: options.Tensors = None,
+    keep_fp32: options.KeepFp32 = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, metavar="SHARE", help="The error allowed, as a share of a tensor's largest value."),
+    ] = None,
+) -> None:
+    """Compare a device and precision with the reference, and name the first layer that departs."""
+    graph = formats.read(model, weights)
+    chosen = Options(precision, _layers(graph, keep_fp32 or []))
+    graph = graph.select(tensor) if tensor else graph
+    report = comparison.compare(graph, _feeds(graph, sample, shape), device, chosen, tolerance)
+    if report.device == "cpu" and precision != "fp32":
+        display.note(f"warning: the CPU computes in float32, so this says nothing about {precision}")
+        precision = "fp32"
+    if as_json:
+        print(json.dumps({"model": str(model), "precision": precision, "agrees": report.agrees, **asdict(report)}))
+    else:
+        _show(report, precision)
+    if not report.agrees:
+        raise typer.Exit(1)
+
+
+def _feeds(graph: Graph, sample: Path | None, shape: list[str] | None) -> dict[str, Array]:
+    """For a model that runs pictures apart, the first picture."""
+    given = options.parse_shapes(shape)
+    if not sample:
+        _, shapes = signature.admit_shapes(graph, options.full_shapes(graph.specs, given))
+        return {name: _random(spec, shapes[name]) for name, spec in graph.specs.items()}
+    if given is not None:
+        raise InputError(f"{sample} has its own shape, so leave --shape out")
+    stored = arrays.read(sample)
+    with arrays.blaming(sample):
+        feeds = signature.as_feeds(graph.specs, stored)
+        (shapes,) = signature.as_shapes(graph.specs, {name: array.shape for name, array in feeds.items()})
+        _, shapes = signature.admit_shapes(graph, shapes)
+    return {name: array if array.shape == shapes[name] else array[:1] for name, array in feeds.items()}
+
+
+def _show(report: comparison.Report, precision: str) -> None:
+    display.table(
+        {"Output": "<", "Largest": ">", "Error": ">", "Not finite": ">"},
+        ([name, f"{one.largest:.5g}", f"{one.error:.2g}", str(one.not_finite)] for name, one in report.outputs.items()),
+    )
+    verdict = "agrees with the reference within" if report.agrees else "departs from the reference by more than"
+    rows = [("Result", f"{report.device} in {precision} {verdict} {report.tolerance:g}")]
+    if departure := report.departure:
+        rows.append(("First layer", f"{display.layers(departure.layers)} ({departure.operation})"))
+        rows.append(("Cause", _cause(departure.difference, precision)))
+    elif not report.agrees:
+        rows.append(("First layer", "none: each launch agrees with its own reference"))
+    if report.remedy:
+        rows.append(("Remedy", " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in report.remedy)))
+    print()
+    display.facts(rows)
+
+
+def _cause(difference: comparison.Difference, precision: str) -> str:
+    most = float(np.finfo(np.float16).max)
+    if not difference.not_finite:
+        return f"an error of {difference.error:.2g}"
+    if most < difference.largest < float(np.finfo(np.float32).max):
+        return f"overflow: it reaches {difference.largest:.5g}, and fp16 ends at {most:.0f}"
+    return f"{difference.not_finite} values are not finite: its input or weights may overflow in {precision}"

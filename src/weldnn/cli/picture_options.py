@@ -1,0 +1,49 @@
+"""The options that `weldnn run` has for pictures. One that is not given is None."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+OF_TASKS = {"detect": ("layout", "threshold", "overlap", "capacity"), "classify": ("top",), "segment": ()}
+PREPROCESSING = "size", "fit", "mean", "std", "bgr", "fill", "crop", "antialias"
+RAY = "ray", "ray_address", "workers"
+NAMES = "labels", "task", "batch", "results", *OF_TASKS["detect"], *OF_TASKS["classify"], *PREPROCESSING, *RAY
+
+
+def _option(panel: str, flag: str, metavar: str | None, help: str, **more: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel, show_default=False, **more)
+
+
+_PICTURES, _INPUT, _RAY = "Pictures", "Preprocessing", "Many GPUs and machines"
+
+Labels = Annotated[Path | None, _option(_PICTURES, "--labels", "FILE", "The classes' names, one on each line.")]
+Task = Annotated[
+    str | None, _option(_PICTURES, "--task", "TASK", "detect, classify or segment, if the guess is wrong.")
+]
+Layout = Annotated[str | None, _option(_PICTURES, "--layout", "KIND", "darknet, ssd, yolox, yolov5 or yolov8.")]
+Threshold = Annotated[float | None, _option(_PICTURES, "--threshold", "X", "A box needs a score above this (0.25).")]
+Overlap = Annotated[float | None, _option(_PICTURES, "--overlap", "X", "The intersection over union for NMS (0.45).")]
+Capacity = Annotated[int | None, _option(_PICTURES, "--capacity", "N", "The most boxes that NMS takes (1024).", min=1)]
+Top = Annotated[int | None, _option(_PICTURES, "--top", "N", "How many classes a classifier gives (5).", min=1)]
+Batch = Annotated[int | None, _option(_PICTURES, "--batch", "N", "The most pictures that run at once (8).", min=1)]
+Results = Annotated[
+    Path | None, _option(_PICTURES, "--results", "FILE", "Write the results to a .jsonl or .parquet file.")
+]
+
+Size = Annotated[str | None, _option(_INPUT, "--size", "HxW", "The network's input size, as 416 or 384x640.")]
+Fit = Annotated[str | None, _option(_INPUT, "--fit", "FIT", "stretch, letterbox, corner or crop.")]
+Mean = Annotated[
+    str | None, _option(_INPUT, "--mean", "X,X,X", "Subtracted from pixels of 0 to 255. One number or three.")
+]
+Std = Annotated[str | None, _option(_INPUT, "--std", "X,X,X", "What they are then divided by.")]
+Bgr = Annotated[bool | None, _option(_INPUT, "--bgr/--rgb", None, "The model's order of channels.")]
+Fill = Annotated[int | None, _option(_INPUT, "--fill", "N", "The grey of the padding.")]
+Crop = Annotated[float | None, _option(_INPUT, "--crop", "X", "The share of the picture that --fit crop keeps.")]
+Antialias = Annotated[
+    bool | None, _option(_INPUT, "--antialias", None, "Shrink as Pillow does, and not as OpenCV does.")
+]
+
+Ray = Annotated[bool | None, _option(_RAY, "--ray", None, "Share the files between workers, on a new local Ray.")]
+RayAddress = Annotated[str | None, _option(_RAY, "--ray-address", "ADDRESS", "The same, on this Ray cluster.")]
+Workers = Annotated[int | None, _option(_RAY, "--workers", "N", "How many. By default, one for each GPU.", min=1)]

@@ -1,0 +1,107 @@
+"""Where `weldnn run` puts the records of pictures: a table, JSON Lines or a file; and its progress."""
+
+import contextlib
+import importlib.util
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+from weldnn.cli import display
+from weldnn.errors import InputError
+from weldnn.vision._records import Record, table
+
+Sink = Callable[[Record], object]
+
+_ROW_GROUP = 4096
+_SECONDS_BETWEEN_LINES = 30
+
+
+@contextlib.contextmanager
+def reporting(files: int, as_json: bool, results: Path | None) -> Iterator[Callable[[Record], bool]]:
+    """Gives the function that takes each record, and says whether it is a result and not a fault."""
+    with contextlib.ExitStack() as stack:
+        sinks: list[Sink] = [stack.enter_context(_file(results))] if results else []
+        if as_json or not results:
+            sinks.append((lambda record: print(json.dumps(record), flush=True)) if as_json else _show)
+        sinks.append(stack.enter_context(_progress(files)))
+
+        def report(record: Record) -> bool:
+            if "error" in record:
+                display.complain(InputError(record["error"]))
+            for sink in sinks:
+                sink(record)
+            return "error" not in record
+
+        yield report
+
+
+@contextlib.contextmanager
+def _file(path: Path) -> Iterator[Sink]:
+    if path.suffix.lower() not in (".jsonl", ".parquet"):
+        raise InputError(f"--results {path} is neither a .jsonl nor a .parquet file")
+    if path.suffix.lower() == ".parquet" and not importlib.util.find_spec("pyarrow"):
+        raise InputError(f"{path}: Parquet needs PyArrow: pip install pyarrow")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        if path.suffix.lower() == ".jsonl":
+            yield lambda record: file.write(json.dumps(record).encode() + b"\n")
+            return
+        from pyarrow import parquet
+
+        held: list[Record] = []
+
+        def add(record: Record) -> None:
+            held.append(record)
+            if len(held) == _ROW_GROUP:
+                writer.write_table(table(held))
+                held.clear()
+
+        with parquet.ParquetWriter(file, table([]).schema) as writer:
+            try:
+                yield add
+            finally:
+                writer.write_table(table(held))
+
+
+@contextlib.contextmanager
+def _progress(files: int) -> Iterator[Sink]:
+    """A bar on a terminal, and else a line now and then."""
+    columns = BarColumn(), "{task.description}", TimeElapsedColumn()
+    console = Console(stderr=True, soft_wrap=True)
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty())
+    task, seen, pictures, shown = bar.add_task("", total=files), set(), 0, time.monotonic()
+
+    def advance(record: Record) -> None:
+        nonlocal pictures, shown
+        seen.add(record["input"])
+        pictures += "error" not in record
+        text = f"file {len(seen)} of {files}, {pictures:,} pictures"
+        bar.update(task, completed=len(seen) - ("frame" in record), description=text)
+        if not sys.stderr.isatty() and time.monotonic() > shown + _SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            display.note(text)
+
+    with bar if sys.stderr.isatty() else contextlib.nullcontext():
+        yield advance
+
+
+def _show(record: Record) -> None:
+    if "error" in record:
+        return
+    name = record["input"] + (f", frame {record['frame']}" if "frame" in record else "")
+    saved = f", saved as {record['saved']}" if "saved" in record and not record.get("frame") else ""
+    found = record.get("detections") or record.get("classes") or record.get("segments")
+    print(f"{name} on {record['device']}{saved}{'' if found else ': nothing found'}", flush=True)
+    width = max((len(entry["label"]) for entry in found or ()), default=0)
+    for entry in found or ():
+        if "pixels" in entry:
+            figures = f"{entry['pixels'] / (record['width'] * record['height']):6.1%}"
+        else:
+            figures = "  nan" if entry["score"] is None else f"{entry['score']:.3f}"
+        box = "".join(" nan" if side is None else f" {side:5.0f}" for side in entry.get("box", ()))
+        print(f"  {entry['label']:<{width}}  {figures} {box}".rstrip())

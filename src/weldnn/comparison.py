@@ -1,0 +1,133 @@
+"""Comparing a device and precision with the float64 reference, and finding the first layer that departs from it."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from weldnn.compiler.backend import Options, open_backend
+from weldnn.graph.core import Graph
+from weldnn.graph.evaluate import evaluate
+from weldnn.graph.ops.shape import View
+from weldnn.graph.trace import Question, specialize
+from weldnn.graph.types import FLOAT16, FLOAT64, Array
+from weldnn.passes import for_kernels
+
+TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
+"""What the roundings of a deep network may add up to, as a share of a tensor's largest value."""
+
+_MOST_KEPT = 32
+"""How many layers are kept in float32, one after another, in search of a remedy."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float
+    """The largest difference as a share of the largest value; for integers, the share of them that differ."""
+    not_finite: int
+    """How many values differ where either side is infinite or NaN."""
+    largest: float
+    """The reference's largest finite magnitude."""
+
+    @classmethod
+    def of(cls, actual: Array, expected: Array) -> "Difference":
+        finite = np.isfinite(actual) & np.isfinite(expected)
+        largest = float(np.abs(expected[np.isfinite(expected)].astype(FLOAT64)).max(initial=0))
+        if expected.dtype.kind != "f":
+            return cls(np.count_nonzero(actual != expected) / max(expected.size, 1), 0, largest)
+        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        distance = float(np.abs(actual[finite] - expected[finite]).max(initial=0))
+        return cls(distance / (largest or 1), int(np.count_nonzero(~finite & ~same)), largest)
+
+    def within(self, tolerance: float) -> bool:
+        return self.error <= tolerance and not self.not_finite
+
+
+@dataclass(frozen=True)
+class Departure:
+    layers: tuple[str, ...]
+    """The model's layers that run as this one launch."""
+    operation: str
+    difference: Difference
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    tolerance: float
+    outputs: dict[str, Difference]
+    departure: Departure | None = None
+    """Looked for only if an output is off."""
+    remedy: tuple[str, ...] = ()
+    """Further layers with which, kept in float32, the outputs were seen to agree."""
+
+    @property
+    def agrees(self) -> bool:
+        return all(difference.within(self.tolerance) for difference in self.outputs.values())
+
+
+def compare(
+    model: Graph, feeds: Mapping[str, Array], device: str, options: Options, tolerance: float | None = None
+) -> Report:
+    graph = _concrete(model, feeds)
+    if tolerance is None:
+        has_halves = any(value.dtype == FLOAT16 for node in graph.nodes for value in node.outputs)
+        tolerance = max(TOLERANCES[options.precision], TOLERANCES["fp16"] * has_halves)
+    outputs = _Trial(graph, feeds)
+    report = Report(open_backend(device, options).name, tolerance, {})
+    report = replace(report, outputs=outputs.run(report.device, options))
+    if report.agrees:
+        return report
+
+    launches = _Trial(_with_every_result(graph), feeds)
+    departure = launches.first_departure(report.device, options, tolerance)
+    report, remedy = replace(report, departure=departure), list[str]()
+    while departure and options.precision != "fp32" and len(remedy) < _MOST_KEPT:
+        if not options.keep_fp32.isdisjoint(departure.layers):
+            break
+        remedy.append(departure.layers[0])
+        options = replace(options, keep_fp32=options.keep_fp32 | {remedy[-1]})
+        if replace(report, outputs=outputs.run(report.device, options)).agrees:
+            return replace(report, remedy=tuple(remedy))
+        departure = launches.first_departure(report.device, options, tolerance)
+    return report
+
+
+class _Trial:
+    """A concrete graph with its input and its right outputs."""
+
+    def __init__(self, graph: Graph, feeds: Mapping[str, Array]) -> None:
+        self._graph, self._feeds = graph, feeds
+        self._expected = evaluate(graph, feeds, FLOAT64)
+
+    def run(self, device: str, options: Options) -> dict[str, Difference]:
+        with closing(open_backend(device, options).prepare(self._graph, False)) as program:
+            results = program.run(self._feeds)
+            return {name: Difference.of(results[name], expected) for name, expected in self._expected.items()}
+
+    def first_departure(self, device: str, options: Options, tolerance: float) -> Departure | None:
+        for name, difference in self.run(device, options).items():
+            if not difference.within(tolerance) and (node := self._graph.outputs[name].node):
+                return Departure(node.names, str(node.op), difference)
+        return None
+
+
+def _concrete(model: Graph, feeds: Mapping[str, Array]) -> Graph:
+    """Shapes that depend on values are the reference's."""
+    answers: list[Array] = []
+    while True:
+        try:
+            return specialize(model, {name: array.shape for name, array in feeds.items()}, answers)
+        except Question as question:
+            answer = evaluate(question.graph, feeds)["answer"]
+            answers.append(answer.astype(question.graph.outputs["answer"].dtype))
+
+
+def _with_every_result(graph: Graph) -> Graph:
+    """The fused graph, giving what each launch stores. To ask for more would round what stays in registers."""
+    from weldnn.compiler.planner import takes_epilogue  # With the planner come the rules that it is about.
+
+    fused = for_kernels(graph, takes_epilogue)
+    results = (value for node in fused.nodes if not isinstance(node.op, View) for value in node.outputs)
+    return replace(fused, outputs={str(index): value for index, value in enumerate(results)})

@@ -1,0 +1,145 @@
+"""The container: a fixed preamble, pieces of bytes, and at the end a JSON table that says what they are.
+
+Each piece has its own checksum, so only what is used is read and checked. Pieces are read, not mapped: a mapping
+would kill the process if the file were overwritten while the network is open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import struct
+import uuid
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from weldnn.errors import InputError, ModelError
+from weldnn.graph.types import Array
+
+MAGIC = b"\x89WELDNN\n"
+EXTENSION = ".weldnn"
+FORMAT = 1
+"""The version that is written. Every earlier one must stay readable."""
+
+_PREAMBLE = struct.Struct("<8sIIQQ")
+"""The magic, the format's version, and the table's checksum, offset and length."""
+
+Piece = tuple[int, int, int]
+"""Offset, length and CRC-32."""
+
+
+def is_engine(model: Any) -> bool:
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model[: len(MAGIC)]) == MAGIC
+    if not isinstance(model, str | os.PathLike) or not os.path.isfile(model):  # A pipe can be read only once.
+        return False
+    try:
+        with open(model, "rb") as file:
+            start = file.read(len(MAGIC))
+    except OSError:
+        return False
+    return bool(start) and MAGIC.startswith(start)
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.table: dict[str, Any] = {}
+        file.write(bytes(_PREAMBLE.size))
+
+    def add(self, data: bytes | Array) -> Piece:
+        raw = data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        piece = self._file.tell(), len(raw), zlib.crc32(raw)
+        self._file.write(raw)
+        return piece
+
+    def add_json(self, data: Any) -> Piece:
+        return self.add(json.dumps(data, separators=(",", ":")).encode())
+
+    def finish(self) -> None:
+        offset, length, checksum = self.add_json(self.table)
+        self._file.seek(0)
+        self._file.write(_PREAMBLE.pack(MAGIC, FORMAT, checksum, offset, length))
+
+
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[Writer]:
+    """Whatever happens, the path holds either what it held before or the whole new file."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"an engine is saved to a path, not to {type(path).__name__}")
+    target = Path(os.path.realpath(path))
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InputError(f"{path}: cannot write the engine: this is not an ordinary file")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            yield (writer := Writer(file))
+            writer.finish()
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write the engine: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+class Reader:
+    """Keeps the file open, so it may be replaced or removed meanwhile."""
+
+    def __init__(self, location: Any) -> None:
+        self._data: bytes | None = None
+        if isinstance(location, str | os.PathLike):
+            self.name = os.fspath(location)
+            with self.decoding():
+                self._descriptor = os.open(location, os.O_RDONLY)
+                weakref.finalize(self, os.close, self._descriptor)
+                self._size = os.fstat(self._descriptor).st_size
+        else:
+            self.name, self._data = "<model buffer>", bytes(location)
+            self._size = len(self._data)
+        with self.decoding():
+            _, version, checksum, offset, length = _PREAMBLE.unpack(self._bytes(0, _PREAMBLE.size).data)
+            if not 1 <= version <= FORMAT:
+                raise ModelError(
+                    f"{self.name}: the engine has format {version}, and this weldnn reads up to {FORMAT}: upgrade it"
+                )
+            self.table: dict[str, Any] = self.json((offset, length, checksum))
+
+    def read(self, piece: Piece) -> Array:
+        offset, length, checksum = piece
+        data = self._bytes(offset, length)
+        if zlib.crc32(data.data) != checksum:
+            raise ModelError(f"{self.name}: the engine is damaged: a checksum is wrong; copy or build it again")
+        return data
+
+    def json(self, piece: Piece) -> Any:
+        return json.loads(self.read(piece).tobytes())
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Blames the file for what goes wrong inside."""
+        try:
+            yield
+        except OSError as error:
+            raise ModelError(f"{self.name}: cannot read the engine: {error.strerror}") from None
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise ModelError(f"{self.name}: the engine cannot be understood: {error}") from None
+
+    def _bytes(self, offset: int, length: int) -> Array:
+        if 0 <= offset <= offset + length <= self._size:
+            if self._data is not None:
+                return np.frombuffer(self._data, np.uint8, length, offset).copy()
+            data, done = np.empty(length, np.uint8), 0
+            while done < length and (more := os.preadv(self._descriptor, [data[done:].data], offset + done)):
+                done += more
+            if done == length:
+                return data
+        raise ModelError(f"{self.name}: the engine is cut off; copy or build it again")

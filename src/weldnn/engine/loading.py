@@ -1,0 +1,68 @@
+"""`load` for a saved engine."""
+
+import warnings
+from typing import Any
+
+from weldnn import signature
+from weldnn.compiler.backend import Options, find_gpu
+from weldnn.engine.saved import Engine
+from weldnn.errors import ModelError
+from weldnn.net import Net, Outline, from_graph
+
+
+def load_engine(
+    location: Any,
+    weights: Any,
+    device: str,
+    precision: str | None,
+    outputs: list[str] | None,
+    shapes: signature.ShapesArgument | None,
+    tune: bool,
+    keep_fp32: list[str],
+) -> Net:
+    engine = Engine(location)
+    name, options = engine.reader.name, engine.options
+    if weights is not None:
+        raise ModelError(f"{name}: an engine holds its own weights, so `weights` must be left out")
+    saved = {tuple(entry.shapes.values()): entry for entry in engine.prepared}
+    wanted = [e.shapes for e in engine.prepared] if shapes is None else signature.as_shapes(engine.specs, shapes)
+    gpu = find_gpu(device)
+
+    def rebuilt(reason: str | None) -> Net:
+        if reason:
+            untuned = "" if tune else ", untuned"
+            message = f"{name}: the engine {reason}, so it is rebuilt from its graph{untuned}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        where = gpu.device if gpu else "cpu" if device == "auto" else device
+        changed = Options(precision or options.precision, options.keep_fp32)
+        return from_graph(engine.graph, where, changed, outputs, wanted or None, tune, keep_fp32)
+
+    if precision not in (None, options.precision):
+        return rebuilt(gpu and f"is in {options.precision}, not {precision}")
+    if keep_fp32 or outputs not in (None, [spec.name for spec in engine.outputs]):
+        return rebuilt(gpu and "was built with other outputs or float32 layers")
+    if not gpu:
+        return rebuilt(None)
+    from weldnn.engine.plans import SavedBackend, obstacle
+
+    if reason := obstacle(engine.gpu, gpu):
+        return rebuilt(reason)
+    keys = [tuple(entry.values()) for entry in wanted]
+    if not all(signature.fits(engine.specs[input], shape) for entry in wanted for input, shape in entry.items()):
+        return rebuilt("was built for other shapes")
+
+    backend = SavedBackend(gpu, options, engine.reader)
+    outline = Outline(engine.specs, [s.name for s in engine.outputs], engine.metadata, lambda: engine.graph)
+    net = Net(outline, backend, options)
+    net.outputs = engine.outputs
+    try:
+        for key, entry in dict(zip(keys, wanted, strict=True)).items():
+            found = saved.get(key)
+            if found and found.plan and (found.tuned or not tune):
+                net._programs.adopt(entry, backend.restore(found.plan), found.tuned)
+            else:
+                net._programs.prepare(entry, tune)
+    except BaseException:
+        net.close()
+        raise
+    return net

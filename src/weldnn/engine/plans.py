@@ -1,0 +1,103 @@
+"""Plans with their cubins and packed weights. They only save time: what cannot be used is built from the graph."""
+
+import dataclasses
+import warnings
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from weldnn.compiler.backend import Backend, Options, Program, isolating
+from weldnn.engine.file import Piece, Reader, Writer
+from weldnn.engine.records import Decoder, encode
+from weldnn.errors import DeviceError
+from weldnn.graph.core import Graph
+from weldnn.plan import kernel as kernel_module
+from weldnn.plan import plan as plan_module
+from weldnn.plan.kernel import Group, Kernel
+from weldnn.runtime.executable import Executable
+from weldnn.runtime.gpu import Gpu
+from weldnn.runtime.graph import Function
+from weldnn.runtime.memory import Allocation, Stream
+
+_REVISION = 1
+"""Raise it when the runtime gives a new meaning to an unchanged field of a plan, or passes kernels other arguments."""
+
+
+def _layout() -> int:
+    """Differs between releases whose plans differ."""
+    kinds = [x for module in (plan_module, kernel_module) for x in vars(module).values() if dataclasses.is_dataclass(x)]
+    fields = sorted(f"{kind.__name__}.{field.name}" for kind in kinds for field in dataclasses.fields(kind))  # type: ignore[union-attr]
+    return zlib.crc32(repr([_REVISION, fields, [(flag.name, flag.value) for flag in plan_module.Schedule]]).encode())
+
+
+def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, Any], list[Piece]]:
+    """What the plans share, and each one."""
+    kernels: dict[Kernel, Kernel] = {}
+    binaries, constants, plans = [], {}, []
+    for executable in executables:
+        gpu = executable.gpu
+        for kernel in executable.plan.kernels:
+            if kernel not in kernels:  # Once compiled, a kernel needs only its name and something to tell it by.
+                kernels[kernel] = dataclasses.replace(kernel, parameters=Group(()), source=str(len(kernels)))
+                binaries.append(encode(executable.functions[kernel].binary, writer))
+        with gpu:
+            for key, allocation in executable.constants.items():
+                if key not in constants:
+                    constants[key] = writer.add(allocation.download(np.uint8))
+        launches = tuple(dataclasses.replace(one, kernel=kernels[one.kernel]) for one in executable.plan.launches)
+        plans.append(writer.add_json(encode(dataclasses.replace(executable.plan, launches=launches), writer)))
+    contents = writer.add_json({"binaries": binaries, "constants": constants})
+    return {"name": gpu.name, "arch": gpu.arch, "layout": _layout(), "contents": contents}, plans
+
+
+def obstacle(saved: dict[str, Any] | None, gpu: Gpu) -> str | None:
+    """Why saved plans cannot run on this GPU, if they cannot."""
+    if not saved:
+        return "holds no GPU plan"
+    if saved["arch"] != gpu.arch:
+        return f"was built for {saved['name']} (sm_{saved['arch']}), and this is {gpu.name} (sm_{gpu.arch})"
+    return None if saved["layout"] == _layout() else "has plans from another release of weldnn"
+
+
+class SavedBackend:
+    """Loads saved plans, and imports the compiler only when asked for another."""
+
+    def __init__(self, gpu: Gpu, options: Options, reader: Reader) -> None:
+        self.name, self._gpu, self._options, self._reader = gpu.device, gpu, options, reader
+        self._stream = Stream(gpu)
+        self._functions: WeakValueDictionary[Kernel, Function] = WeakValueDictionary()
+        self._constants: WeakValueDictionary[str, Allocation] = WeakValueDictionary()
+        self._compiler: Backend | None = None
+
+    def restore(self, piece: Piece) -> Executable:
+        reader, decode = self._reader, Decoder(self._reader)
+        with reader.decoding(), self._gpu, ThreadPoolExecutor(4) as pool:
+            plan, contents = decode(reader.json(piece)), reader.json(reader.table["gpu"]["contents"])
+            keys = dict.fromkeys(buffer.key for buffer in plan.buffers if buffer.kind == "constant")
+            constants = {key: allocation for key in keys if (allocation := self._constants.get(key))}
+            missing = [key for key in keys if key not in constants]
+            arrays = pool.map(reader.read, [contents["constants"][key] for key in missing])
+            functions = {}
+            for kernel in plan.kernels:
+                functions[kernel] = self._functions[kernel] = self._functions.get(kernel) or Function(
+                    self._gpu, kernel.name, decode(contents["binaries"][int(kernel.source)])
+                )
+            for key, array in zip(missing, arrays, strict=True):
+                constants[key] = self._constants[key] = Allocation.of(self._stream, array)
+            return Executable(self._stream, plan, functions, constants, isolating())
+
+    def prepare(self, graph: Graph, tune: bool) -> Program:
+        if not self._compiler:
+            message = f"{self._reader.name}: the engine has no plan for this input, so one is built from its graph"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            try:
+                from weldnn.compiler.cuda import CudaBackend
+            except ImportError as error:
+                raise DeviceError(f"{self._reader.name}: building a plan needs Triton: {error}") from None
+            self._compiler = compiler = CudaBackend(self._gpu, self._options)
+            compiler.residents.share(self._constants)
+        return self._compiler.prepare(graph, tune)

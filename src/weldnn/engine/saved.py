@@ -1,0 +1,74 @@
+"""An engine's table: what `Net.save` writes and `load` reads."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weldnn.compiler.backend import Options
+from weldnn.compiler.programs import Prepared
+from weldnn.engine.file import Piece, Reader, writing
+from weldnn.engine.graphs import decode_graph, encode_graph
+from weldnn.engine.records import Decoder, encode
+from weldnn.graph.core import Graph
+from weldnn.graph.types import Shape, TensorSpec
+
+
+@dataclass(frozen=True)
+class SavedShapes:
+    shapes: dict[str, Shape]
+    tuned: bool
+    plan: Piece | None
+
+
+def save(
+    path: str | os.PathLike[str],
+    graph: Graph,
+    outputs: Sequence[TensorSpec],
+    options: Options,
+    prepared: Sequence[Prepared],
+    on_gpu: bool,
+) -> None:
+    with writing(path) as writer:
+        gpu, plans = None, {}
+        if on_gpu and (runnable := [entry.program for entry in prepared if entry.program]):
+            from weldnn.engine.plans import encode_plans
+
+            gpu, pieces = encode_plans(runnable, writer)
+            plans = dict(zip(map(id, runnable), pieces, strict=True))
+        writer.table = {
+            "inputs": encode(tuple(graph.specs.values()), writer),
+            "outputs": encode(tuple(outputs), writer),
+            "metadata": graph.metadata,
+            "precision": options.precision,
+            "keep_fp32": sorted(options.keep_fp32),
+            "graph": writer.add_json(encode_graph(graph, writer)),
+            "gpu": gpu,
+            "prepared": [{"shapes": e.shapes, "tuned": e.tuned, "plan": plans.get(id(e.program))} for e in prepared],
+        }
+
+
+class Engine:
+    """An open engine. Its graph is read when first asked for."""
+
+    def __init__(self, location: Any) -> None:
+        self.reader = reader = Reader(location)
+        with reader.decoding():
+            table, decode = reader.table, Decoder(reader)
+            self.specs: dict[str, TensorSpec] = {spec.name: spec for spec in decode(table["inputs"])}
+            self.outputs: list[TensorSpec] = list(decode(table["outputs"]))
+            self.metadata: dict[str, str] = dict(table["metadata"])
+            self.options = Options(table["precision"], frozenset(table["keep_fp32"]))
+            self.gpu: dict[str, Any] | None = table["gpu"]
+            self.prepared = [
+                SavedShapes({name: tuple(shape) for name, shape in e["shapes"].items()}, e["tuned"], e["plan"])
+                for e in table["prepared"]
+            ]
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        with self.reader.decoding():
+            return decode_graph(self.reader.json(self.reader.table["graph"]), Decoder(self.reader))

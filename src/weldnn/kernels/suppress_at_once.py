@@ -1,0 +1,136 @@
+"""Greedy non-maximum suppression with no step for each box, for rows that fit one program's registers.
+
+One launch compares all pairs and stores a bit for each. The next starts with every candidate kept, and keeps in each
+round those that no better box of the round before overlaps. Round r settles every box at the end of a chain of r
+overlaps, so this ends at the greedy result, and for boxes in a picture after a handful of rounds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from weldnn.kernels.access import Epilogue, Reader, read, store
+from weldnn.kernels.call import Call, Real, Size, Target, Task, Written, cdiv, power_of_two
+from weldnn.kernels.intrinsics import begin
+from weldnn.kernels.suppress import overlap_of
+from weldnn.kernels.tensor import Tensor
+
+LENGTHS = range(129, 1025)
+"""The rows that this is for. One warp goes through a shorter one quickly enough."""
+
+
+def bits_shape(rows: int, length: int) -> tuple[int, int, int]:
+    """Bit j of the int32 at (row, w, i) says that box `32 * w + j` comes before box i and overlaps it too much."""
+    return rows, power_of_two(length) // 32, power_of_two(length)
+
+
+@triton.jit
+def _corners(boxes: tl.tensor, index: tl.tensor, length: int) -> tl.tuple:
+    at, inside = boxes + index * 4, index < length
+    return (
+        tl.load(at, inside, 0.0),
+        tl.load(at + 1, inside, 0.0),
+        tl.load(at + 2, inside, 0.0),
+        tl.load(at + 3, inside, 0.0),
+    )
+
+
+@triton.jit
+def compare_boxes(
+    schedule: tl.tensor,
+    boxes: tl.tensor,
+    bits: tl.tensor,
+    length: int,
+    overlap: float,
+    PLACES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each program makes one word for each of a block of boxes."""
+    index = begin(schedule)
+    line = index // (PLACES // BLOCK)
+    row, word, lane = line // (PLACES // 32), line % (PLACES // 32), tl.arange(0, 32)[:, None]
+    mine, other = (index % (PLACES // BLOCK) * BLOCK + tl.arange(0, BLOCK))[None, :], word * 32 + lane
+    own = boxes + row * length * 4
+    beaten = (overlap_of(_corners(own, mine, length), _corners(own, other, length)) > overlap) & (other < mine)
+    tl.store(bits + line * PLACES + mine, tl.sum(beaten.to(tl.int32) << lane, 0, keep_dims=True))
+
+
+@triton.jit
+def settle_boxes(
+    schedule: tl.tensor,
+    bits: tl.tensor,
+    candidates: tl.tuple,
+    out: tl.tuple,
+    length: int,
+    limit: int,
+    PLACES: tl.constexpr,
+) -> None:
+    row = begin(schedule)
+    m, c = row + tl.zeros((1, 1), row.dtype), (row * 0 + tl.arange(0, PLACES))[None, :]
+    rivals = tl.load(bits + (row * (PLACES // 32) + tl.arange(0, PLACES // 32)[:, None]) * PLACES + c)
+    free = (read(candidates, m, c, m >= 0, c < length) != 0).to(tl.int32)
+    kept, changed = free, tl.max(free)
+    while changed != 0:
+        words = tl.sum(tl.reshape(kept, (PLACES // 32, 32)) << tl.arange(0, 32)[None, :], 1, keep_dims=True)
+        now = tl.where(tl.max(((rivals & words) != 0).to(tl.int32), 0, keep_dims=True) != 0, 0, free)
+        changed = tl.max(now ^ kept)
+        kept = now
+    if limit is not None:
+        kept = tl.where(tl.cumsum(kept, 1) <= limit, kept, 0)
+    store(out, (kept != 0,), m, c, m >= 0, c < length)
+
+
+class Block(NamedTuple):
+    boxes: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class CompareBoxes(Task[Block]):
+    tunable: ClassVar[bool] = False
+    boxes: Tensor
+    """Dense, in float32."""
+    overlap: float
+    bits: Tensor
+
+    def configs(self, target: Target) -> Sequence[Block]:
+        return [Block(self.bits.shape[2] if target.interpreted else 64, 4)]
+
+    def call(self, config: Block) -> Call:
+        rows, words, places = self.bits.shape
+        arguments = {
+            "boxes": self.boxes,
+            "bits": Written(self.bits),
+            "length": Size(self.boxes.shape[-2]),
+            "overlap": Real(self.overlap),
+            "PLACES": places,
+            "BLOCK": config.boxes,
+        }
+        return Call(compare_boxes, (rows * words * cdiv(places, config.boxes),), arguments, config.warps)
+
+
+@dataclass(frozen=True)
+class SettleBoxes(Task[Block]):
+    tunable: ClassVar[bool] = False
+    bits: Tensor
+    candidates: Tensor
+    limit: int | None
+    out: Epilogue
+
+    def configs(self, target: Target) -> Sequence[Block]:
+        return [Block(self.bits.shape[2], self.bits.shape[2] // 64)]
+
+    def call(self, config: Block) -> Call:
+        frame = self.out.frame
+        arguments = {
+            "bits": self.bits,
+            "candidates": Reader(self.candidates, frame),
+            "out": self.out,
+            "length": Size(frame.width),
+            "limit": None if self.limit is None or self.limit >= frame.width else Size(self.limit),
+            "PLACES": config.boxes,
+        }
+        return Call(settle_boxes, (frame.height,), arguments, config.warps)

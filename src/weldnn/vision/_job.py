@@ -1,0 +1,194 @@
+"""A pipeline's run over files: the same in one process and in each of Ray's workers."""
+
+import contextlib
+import itertools
+import os
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from weldnn.errors import InputError
+from weldnn.graph.types import Array
+from weldnn.vision import _video
+from weldnn.vision._pictures import pixels
+from weldnn.vision._pipeline import Pipeline
+from weldnn.vision._records import Record, annotate, describe
+
+_WRITTEN_AS_IS = ".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"
+_PHOTOS = *_WRITTEN_AS_IS, ".avif", ".gif", ".heic", ".jfif", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm", ".tga"
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+class File(NamedTuple):
+    path: Path
+    target: Path | None = None
+    """Where its annotated copy goes."""
+
+    @property
+    def is_video(self) -> bool:
+        return self.path.suffix.lower() in _video.SUFFIXES
+
+    @property
+    def mask(self) -> Path | None:
+        return None if self.is_video or not self.target else self.target.with_name(f"{self.target.name}.mask.png")
+
+
+def find(inputs: Iterable[str | os.PathLike[str]], output: Path | None = None) -> list[File]:
+    """Files as they are named, and the photos and videos under folders. Annotated copies keep the subfolders."""
+    files = []
+    for given in map(Path, inputs):
+        paths = _under(given) if given.is_dir() else [given]
+        for path in paths:
+            name, suffix = path.relative_to(given) if given.is_dir() else path.name, path.suffix.lower()
+            extra = "" if suffix in (*_WRITTEN_AS_IS, ".mp4") else ".mp4" if suffix in _video.SUFFIXES else ".png"
+            files.append(File(path, output and output / f"{name}{extra}"))
+    return list(dict.fromkeys(files))
+
+
+def _under(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename}: {error.strerror}")
+
+    paths = []
+    for root, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths += [Path(root, name) for name in sorted(names) if not name.startswith(".")]
+    if not (paths := [path for path in paths if path.suffix.lower() in (*_PHOTOS, *_video.SUFFIXES)]):
+        raise InputError(f"{folder}: the folder holds no photos or videos")
+    return paths
+
+
+@dataclass
+class _Frame:
+    file: File
+    pixels: Array | None = None
+    error: str | None = None
+    number: int | None = None
+    time: float = 0
+    result: Any = None
+
+
+def run(pipeline: Pipeline[Any], files: Iterable[File]) -> Iterator[Record]:
+    """A record for each photo and frame and for each fault, in order. Other threads decode and draw meanwhile."""
+    for videos, group in itertools.groupby(files, lambda file: file.is_video):
+        if videos:
+            for file in group:
+                yield from _run_video(pipeline, file)
+        else:
+            frames = _inferred(pipeline, _in_threads(_read_photo, group, _THREADS, pipeline._batch + _THREADS))
+            yield from _in_threads(lambda frame: _finish_photo(pipeline, frame), frames, _THREADS, _THREADS)
+
+
+def _in_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int, ahead: int) -> Iterator[Any]:
+    """`map`, at most so many items ahead of its reader."""
+    pool, pending = ThreadPoolExecutor(threads), deque[Future[Any]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            while pending and (len(pending) > ahead or pending[0].done()):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _inferred(pipeline: Pipeline[Any], frames: Iterable[_Frame]) -> Iterator[_Frame]:
+    frames = iter(frames)
+    while batch := list(itertools.islice(frames, pipeline._batch)):
+        _infer(pipeline, [frame for frame in batch if frame.pixels is not None])
+        yield from batch
+
+
+def _infer(pipeline: Pipeline[Any], frames: list[Any]) -> None:
+    try:
+        for frame, result in zip(frames, pipeline([frame.pixels for frame in frames]), strict=True):
+            frame.result = result
+    except InputError as error:
+        if len(frames) == 1:
+            frames[0].error = f"{frames[0].file.path}: {error}"
+        else:  # Only the picture at fault is to be reported.
+            for frame in frames:
+                _infer(pipeline, [frame])
+
+
+def _record(pipeline: Pipeline[Any], frame: _Frame) -> Record:
+    record: Record = {"input": str(frame.file.path)} | ({} if frame.number is None else {"frame": frame.number})
+    if frame.error or frame.pixels is None:
+        return record | {"error": frame.error}
+    record |= {"width": frame.pixels.shape[1], "height": frame.pixels.shape[0], "device": pipeline.device}
+    record |= describe(frame.result, pipeline.labels)
+    return record | ({"saved": str(frame.file.target)} if frame.file.target else {})
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """The file appears whole or not at all, and a link in its place is replaced and not followed."""
+    partial = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        if partial.exists():
+            partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write the results: {error.strerror or error}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _read_photo(file: File) -> _Frame:
+    try:
+        return _Frame(file, pixels(file.path))
+    except InputError as error:
+        return _Frame(file, error=str(error))
+
+
+def _finish_photo(pipeline: Pipeline[Any], frame: _Frame) -> Record:
+    if frame.file.target and frame.file.mask and frame.pixels is not None and not frame.error:
+        try:
+            with _replacing(frame.file.target) as partial:
+                annotate(frame.pixels, frame.result).save(partial, quality=92, compress_level=1)
+            if isinstance(mask := frame.result, np.ndarray):
+                with _replacing(frame.file.mask) as partial:
+                    Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16)).save(partial)
+        except InputError as error:
+            frame.error = str(error)
+    return _record(pipeline, frame)
+
+
+def _read_video(file: File, reader: _video.Reader) -> Iterator[_Frame]:
+    try:
+        for number, (picture, time) in enumerate(reader):
+            yield _Frame(file, picture, number=number, time=time)
+    except InputError as error:
+        yield _Frame(file, error=str(error))
+
+
+def _run_video(pipeline: Pipeline[Any], file: File) -> Iterator[Record]:
+    reader, ahead = _video.Reader(file.path), 2 * pipeline._batch
+    source = _read_video(file, reader)
+    try:
+        with contextlib.ExitStack() as stack:
+            writer = None
+            if file.target:
+                writer = _video.Writer(stack.enter_context(_replacing(file.target)), reader)
+                stack.callback(writer.close)
+
+            def finish(frame: _Frame) -> Record:
+                if writer and frame.pixels is not None and not frame.error:
+                    writer.write(np.asarray(annotate(frame.pixels, frame.result)), frame.time)
+                return _record(pipeline, frame)
+
+            decoded: Any = _in_threads(lambda _: next(source, None), itertools.repeat(None), 1, ahead)
+            stack.callback(decoded.close)
+            yield from _in_threads(finish, _inferred(pipeline, itertools.takewhile(bool, decoded)), 1, ahead)
+    except InputError as error:
+        yield _record(pipeline, _Frame(file, error=str(error)))

@@ -1,0 +1,125 @@
+"""The same job over many files, GPUs and machines, with Ray Data."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from weldnn.errors import DeviceError, InputError
+from weldnn.vision import _job, _records
+from weldnn.vision._pipeline import Pipeline, whole_number
+
+_MOST_PHOTOS = 256
+"""In one task, which is what a worker's death makes another do again."""
+
+
+def on_ray(
+    make: Callable[[], Pipeline[Any]],
+    inputs: Iterable[str | os.PathLike[str]] | str | os.PathLike[str],
+    *,
+    address: str | None = None,
+    workers: int | None = None,
+    gpus: float | None = None,
+) -> Any:
+    """A `ray.data.Dataset` with a row for each photo and video frame, and for each file that could not be read.
+
+    Args:
+        make: Each worker calls it once, for its own `Classifier`, `Detector` or `Segmenter`.
+        inputs: Photos, videos and folders, at paths that every worker can read.
+        address: A Ray cluster. Without one, the Ray that this process has joined, or else a new local one.
+        workers: By default one for each GPU or, without GPUs, for each CPU.
+        gpus: How much of a GPU each worker takes. By default 1, if the cluster has any.
+    """
+    if isinstance(make, Pipeline) or not callable(make):
+        raise InputError("make must be a function that gives the pipeline, such as functools.partial(Detector, path)")
+    files = _job.find([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
+    return dataset(make, files, address, workers, gpus)
+
+
+def dataset(
+    make: Any, files: list[_job.File], address: str | None, workers: int | None, gpus: float | None, quiet: bool = False
+) -> Any:
+    if not files:
+        raise InputError("there are no inputs")
+    ray = _connect(address, logging_level="warning", log_to_driver=not quiet)
+    if quiet:  # The command shows its own progress and errors.
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        ray.data.DataContext.get_current().enable_progress_bars = False
+    resources = ray.cluster_resources()
+    gpus = min(1, resources.get("GPU", 0)) if gpus is None else gpus
+    room = int(min(resources.get("CPU", 0), resources.get("GPU", 0) / gpus if gpus else float("inf")))
+    if not room:
+        raise DeviceError(f"Ray has no room for a worker with a CPU and {gpus:g} GPUs")
+    workers = min(room if workers is None else whole_number(workers, "workers"), room, len(files))
+    tasks = _tasks(files, min(_MOST_PHOTOS, -(-len(files) // (4 * workers))))
+    source = ray.data.from_items([{"files": task} for task in tasks], override_num_blocks=len(tasks))
+    source.context.execution_options.preserve_order = True
+    return source.map_batches(
+        _Worker,
+        fn_constructor_args=(make,),
+        batch_size=None,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(size=workers),
+        num_cpus=1,
+        num_gpus=gpus,
+        max_restarts=-1,
+        max_task_retries=-1,
+    )
+
+
+def _tasks(files: list[_job.File], size: int) -> list[list[list[str]]]:
+    """Runs of photos, and each video alone. The paths are absolute, since a worker has its own working folder."""
+    tasks: list[list[list[str]]] = []
+    room = 0
+    for file in files:
+        if file.is_video or not room:
+            tasks.append([])
+            room = 1 if file.is_video else size
+        tasks[-1].append([str(path.absolute()) for path in file if path])
+        room -= 1
+    return tasks
+
+
+class _Worker:
+    def __init__(self, make: Callable[[], Pipeline[Any]]) -> None:
+        self._pipeline = make()
+
+    def __call__(self, tasks: Any) -> Any:
+        files = [_job.File(*map(Path, paths)) for task in tasks["files"].to_pylist() for paths in task]
+        return _records.table(list(_job.run(self._pipeline, files)))
+
+
+def _connect(address: str | None, **settings: Any) -> Any:
+    if not all(map(importlib.util.find_spec, ("ray", "pyarrow"))):
+        raise InputError("this needs Ray Data: pip install 'weldnn[ray]'")
+    import ray
+    import ray.data
+
+    if ray.is_initialized():
+        return ray
+    if not address:
+        _start_local(ray, settings)
+        return ray
+    try:
+        ray.init(address, **settings)
+    except (ConnectionError, ValueError) as error:
+        raise DeviceError(f"cannot join the Ray cluster at {address}: {error}") from None
+    return ray
+
+
+def _start_local(ray: Any, settings: dict[str, Any]) -> None:
+    """A Ray that listens on loopback only and contacts nobody. `ray.init` has no arguments for either."""
+    from unittest import mock
+
+    from ray._private import node, ray_constants
+
+    with (
+        # Without clusters, Ray takes the loopback address for its own.
+        mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # With the dashboard and statistics off, this server's only work is to query the clouds' metadata addresses.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        ray.init("local", include_dashboard=False, **settings)

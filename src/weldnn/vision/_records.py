@@ -1,0 +1,92 @@
+"""Results as plain records, for JSON Lines and Parquet, and drawn on their pictures."""
+
+import colorsys
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from weldnn.graph.types import Array
+from weldnn.vision._detector import Detections
+from weldnn.vision._labelling import Classes
+
+Record = dict[str, Any]
+
+
+def describe(result: Detections | Classes | Array, labels: Sequence[str]) -> Record:
+    if isinstance(result, np.ndarray):
+        classes, counts = np.unique(result, return_counts=True)
+        found = [
+            {"class": one, "label": labels[one] if 0 <= one < len(labels) else str(one), "pixels": count}
+            for one, count in zip(classes.tolist(), counts.tolist(), strict=True)
+        ]
+        return {"segments": sorted(found, key=lambda entry: -entry["pixels"])}
+    found = [
+        {"class": one, "label": label, "score": score}
+        for one, label, score in zip(result.classes.tolist(), result.labels, _rounded(result.scores, 5), strict=True)
+    ]
+    if isinstance(result, Classes):
+        return {"classes": found}
+    found = [entry | {"box": box} for entry, box in zip(found, _rounded(result.boxes, 2), strict=True)]
+    return {"candidates": result.candidates, "detections": found}
+
+
+def _rounded(values: Array, digits: int) -> Any:
+    """JSON has no NaN, so that becomes None."""
+    return np.where(np.isfinite(values), values.astype(np.float64).round(digits).astype(object), None).tolist()  # type: ignore[call-overload]
+
+
+def table(records: list[Record]) -> Any:
+    """An Arrow table, with the same columns whatever the records hold."""
+    import pyarrow as pa
+
+    named = [("class", pa.int32()), ("label", pa.string())]
+    scored = [*named, ("score", pa.float64())]
+    columns = {
+        "input": pa.string(),
+        "frame": pa.int64(),
+        "width": pa.int32(),
+        "height": pa.int32(),
+        "device": pa.string(),
+        "candidates": pa.int32(),
+        "detections": pa.list_(pa.struct([*scored, ("box", pa.list_(pa.float64()))])),
+        "classes": pa.list_(pa.struct(scored)),
+        "segments": pa.list_(pa.struct([*named, ("pixels", pa.int64())])),
+        "saved": pa.string(),
+        "error": pa.string(),
+    }
+    return pa.Table.from_pylist(records, pa.schema(columns))
+
+
+def annotate(pixels: Array, result: Detections | Classes | Array) -> Image.Image:
+    if isinstance(result, np.ndarray):
+        tinted = _palette()[result % 256] // 2 + pixels // 2
+        return Image.fromarray(np.where(result[..., None] == 0, pixels, tinted))
+    image = Image.fromarray(pixels)
+    pen, unit = ImageDraw.Draw(image), max(1, round(max(image.size) / 400))
+    font, height = _font(max(11, 8 * unit)), max(11, 8 * unit) + 3 * unit
+    for index in reversed(range(len(result.scores))):  # The best goes on top.
+        colour = tuple(_palette()[result.classes[index] % 256].tolist())
+        text = f"{result.labels[index]} {result.scores[index]:.2f}"
+        width = pen.textlength(text, font) + 2 * unit
+        x, y = 0.0, float(index * height)
+        if isinstance(result, Detections):
+            left, top, right, bottom = np.nan_to_num(result.boxes[index]).tolist()
+            pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=unit)
+            x, y = max(0, min(left, image.width - width)), top - height if top >= height else top
+        pen.rectangle((x, y, x + width, y + height), colour)
+        pen.text((x + unit, y), text, "black", font)
+    return image
+
+
+@functools.cache
+def _font(size: int) -> Any:
+    return ImageFont.load_default(size)
+
+
+@functools.cache
+def _palette() -> Array:
+    """Light colours, with neighbouring classes far apart in hue."""
+    return (np.array([colorsys.hsv_to_rgb(index * 0.618 % 1, 0.65, 1) for index in range(256)]) * 255).astype(np.uint8)
