@@ -1,6 +1,7 @@
 """Builds the networks, checks weldnn against a float32 reference, and times it beside its peers.
 
-It needs a GPU, PyTorch and JAX. Cases are groups (networks, precisions, operators) or NAME:BATCH[:PRECISION].
+It needs a GPU, PyTorch and JAX. Cases are groups (networks, transformers, precisions, operators)
+or NAME:BATCH[:PRECISION].
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.networks import NETWORKS, OPERATORS, recipe_of
+from benchmarks.networks import CLASSICS, NETWORKS, OPERATORS, TRANSFORMERS, recipe_of
 
 
 class Case(NamedTuple):
@@ -31,7 +31,8 @@ class Case(NamedTuple):
 _BATCHES = {"resnet50": (1, 64), "mobilenet_v2": (1, 64), "yolov4": (1, 8)}
 
 GROUPS = {
-    "networks": [Case(name, batch) for name in NETWORKS for batch in _BATCHES.get(name, (1,))],
+    "networks": [Case(name, batch) for name in CLASSICS for batch in _BATCHES.get(name, (1,))],
+    "transformers": [Case(name, batch) for name in TRANSFORMERS for batch in (1, 32)],
     "precisions": [Case("resnet50", batch, precision) for precision in ("fp32", "tf32") for batch in (1, 64)],
     "operators": [Case(name, 16) for name in OPERATORS],
 }

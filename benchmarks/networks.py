@@ -118,7 +118,33 @@ def style(r, x):
     return [r.conv(x, 3, 9)]
 
 
-NETWORKS = {
+def vit_b16(r, x):
+    x = r.layer("channels_last", r.conv(x, 768, 16, 16))
+    x = r.layer("tokens", x, weights=(r.noise((1, 1, 768)), r.noise((1, 197, 768), 0.1)))
+    for _ in range(12):
+        y = r.layer("attention", r.dense(r.layer_norm(x), 3 * 768), channels=768, length=197, heads=12, depth=64)
+        x = r.layer("add", x, r.dense(y, 768))
+        x = r.layer("add", x, r.dense(r.dense(r.layer_norm(x), 3072, then="gelu"), 768))
+    return [r.dense(r.layer("first_token", r.layer_norm(x)), 1000)]
+
+
+def convnext_t(r, x):
+    def norm(x):
+        return r.layer("channels_first", r.layer_norm(r.layer("channels_last", x)))
+
+    for width, count in (96, 3), (192, 3), (384, 9), (768, 3):
+        x = norm(r.conv(x, width, 4, 4)) if width == 96 else r.conv(norm(x), width, 2, 2)
+        for _ in range(count):
+            y = r.layer_norm(r.layer("channels_last", r.conv(x, width, 7, groups=width)))
+            y = r.layer("scale", r.dense(r.dense(y, 4 * width, then="gelu"), width), weights=[r.noise(width, 0.5)])
+            x = r.layer("add", x, r.layer("channels_first", y))
+    return [r.dense(r.layer("flatten", norm(r.layer("mean", x))), 1000)]
+
+
+TRANSFORMERS = {"vit_b16": (vit_b16, (3, 224, 224)), "convnext_t": (convnext_t, (3, 224, 224))}
+"""A transformer, and a convolutional network that is built like one."""
+
+CLASSICS = {
     "resnet50": (resnet50, (3, 224, 224)),
     "mobilenet_v2": (mobilenet_v2, (3, 224, 224)),
     "efficientnet_b0": (efficientnet_b0, (3, 224, 224)),
@@ -128,6 +154,8 @@ NETWORKS = {
     "style": (style, (3, 512, 512)),
     "r3d18": (r3d18, (3, 16, 112, 112)),
 }
+
+NETWORKS = CLASSICS | TRANSFORMERS
 
 SIDE = 256
 

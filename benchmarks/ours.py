@@ -11,6 +11,18 @@ import weldnn
 def graph_of(recipe, channels_last=False):
     """With `channels_last`, the inputs and outputs are in that layout, and not in the usual one."""
     b = weldnn.Builder()
+
+    def tokens(x, first, positions):
+        first = np.repeat(first, len(recipe.inputs[0]), 0)
+        return b.concat([first, b.flatten(x, 1, 2)]) + positions
+
+    def attention(x, length, heads, depth):
+        """As separate nodes, the way exporters write it."""
+        parts = b.split(b.transpose(b.reshape(x, (-1, length, 3, heads, depth)), (2, 0, 3, 1, 4)), 3, 0)
+        q, k, v = (b.reshape(part, (-1, heads, length, depth)) for part in parts)
+        weights = b.softmax(b.matmul(q, b.transpose(k, (0, 1, 3, 2))) * depth**-0.5)
+        return b.flatten(b.transpose(b.matmul(weights, v), (0, 2, 1, 3)), 2)
+
     operations = {
         "conv": lambda x, w, bias, **options: b.conv(x, w.astype(recipe.inputs[0].dtype), bias, **options),
         "linear": lambda x, w, bias: b.linear(b.flatten(x), w, bias),
@@ -34,6 +46,16 @@ def graph_of(recipe, channels_last=False):
         "mvn": lambda x, split_axis: b.mvn(x, split_axis, eps=1e-5),
         "weighted_sum": lambda *inputs, coeffs: b.eltwise(inputs, coeffs=coeffs),
         "shortcut": b.shortcut,
+        "dense": b.linear,
+        "gelu": lambda x: b.activation(x, "gelu"),
+        "layer_norm": lambda x, scale, shift: b.mvn(x, -1, eps=1e-6) * scale + shift,
+        "scale": lambda x, factors: x * factors,
+        "channels_last": lambda x: b.transpose(x, (0, 2, 3, 1)),
+        "channels_first": lambda x: b.transpose(x, (0, 3, 1, 2)),
+        "flatten": b.flatten,
+        "tokens": tokens,
+        "attention": attention,
+        "first_token": lambda x: b.flatten(b.slice(x, 1, 0, 1)),
     }
     inputs = [b.input(name, x.shape, x.dtype) for name, x in feeds_of(recipe, channels_last, copy=False).items()]
     inputs = [b.transpose(x, (0, 3, 1, 2)) if channels_last else x for x in inputs]

@@ -42,12 +42,12 @@ class Recipe:
         return Tensor(len(self.inputs) + len(self.layers) - 1, channels or inputs[0].channels)
 
     def conv(self, x, filters, size, stride=1, groups=1, then=None):
-        """Padded to keep its size. The weights keep activations near unit size, so that nothing is timed on zeros."""
+        """An odd window is padded. The weights keep activations near unit size, so that nothing is timed on zeros."""
         size = (size,) * (self.inputs[0].ndim - 2) if isinstance(size, int) else size
         shape = (filters, x.channels // groups, *size)
         weights = self.noise(shape, math.sqrt(1.3 / math.prod(shape[1:]))), self.noise(filters, 0.1)
         stride = (stride,) * len(size) if isinstance(stride, int) else stride
-        padding = tuple(n // 2 for n in size)
+        padding = tuple(n // 2 * (n % 2) for n in size)
         y = self.layer("conv", x, channels=filters, weights=weights, stride=stride, padding=padding, groups=groups)
         return self.layer(then, y) if then else y
 
@@ -56,7 +56,19 @@ class Recipe:
         return self.layer("linear", self.layer("mean", x), channels=classes, weights=weights)
 
     def instance_norm(self, x):
-        return self.layer("instance_norm", x, weights=(1 + self.noise(x.channels, 0.1), self.noise(x.channels, 0.1)))
+        return self.layer("instance_norm", x, weights=self._scale_and_shift(x))
+
+    def dense(self, x, width, then=None):
+        """On the last axis, like `layer_norm`."""
+        weights = self.noise((width, x.channels), x.channels**-0.5), self.noise(width, 0.1)
+        y = self.layer("dense", x, channels=width, weights=weights)
+        return self.layer(then, y) if then else y
+
+    def layer_norm(self, x):
+        return self.layer("layer_norm", x, weights=self._scale_and_shift(x))
+
+    def _scale_and_shift(self, x):
+        return 1 + self.noise(x.channels, 0.1), self.noise(x.channels, 0.1)
 
     def concat(self, *parts):
         return self.layer("concat", *parts, channels=sum(part.channels for part in parts))

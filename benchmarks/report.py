@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.cases import Case
+from benchmarks.networks import TRANSFORMERS
 
 BYTES_PER_SECOND, FLOPS = 3.05e12, 800e12
 """An H100's measured limits: a plain copy, and a large half-precision matrix product."""
@@ -41,20 +42,20 @@ def _table(rows, columns):
 
 
 def _groups(results):
-    networks, precisions, operators = {}, {}, {}
+    networks, transformers, precisions, operators = {}, {}, {}, {}
     for text, row in results["cases"].items():
         case = Case.parse(text)
         if case.is_operator:
             operators[case.name.replace("_", " ")] = row
         elif case.precision == "fp16":
-            networks[f"{case.name}, batch {case.batch}"] = row
+            (transformers if case.name in TRANSFORMERS else networks)[f"{case.name}, batch {case.batch}"] = row
         else:
             precisions[f"{case.name}, batch {case.batch}, {case.precision}"] = row
-    return networks, precisions, operators
+    return networks, transformers, precisions, operators
 
 
 def tables(results):
-    networks, precisions, operators = _groups(results)
+    networks, transformers, precisions, operators = _groups(results)
     gain = {"Speed-up": lambda row: f"{speed_up(row):.2f}×"}
     limit = {"Share of limit": lambda row: f"{share_of_limit(row):.0%}"}
     times = {"weldnn": _time("seconds"), "PyTorch graph": _time("torch_graph"), "torch.compile": _time("torch_compile")}
@@ -77,12 +78,16 @@ def tables(results):
         untuned = statistics.geometric_mean(row["untuned"] / row["seconds"] for row in networks.values())
         text += "\n## Networks in fp16\n\nGPU time in milliseconds. The speed-up is over the best peer.\n\n"
         text += _table(networks, times | {"XLA": _time("xla")} | gain | limit)
-        text += f"\nThe geometric mean of the speed-ups is **{mean:.2f}×**. Untuned plans take {untuned:.2f}× as long as tuned ones.\n"
+        text += f"\nThe geometric mean of the speed-ups is **{mean:.2f}×**. "
+        text += f"Untuned plans take {untuned:.2f}× as long as tuned ones.\n"
         text += "\n![Speed-up over the best peer](chart.svg)\n"
+    if transformers:
+        text += "\n## ViT and ConvNeXt in fp16\n\nGPU time in milliseconds.\n\n"
+        text += _table(transformers, times | {"XLA": _time("xla")} | gain | limit)
     if precisions:
         text += "\n## fp32 and tf32\n\nGPU time in milliseconds.\n\n" + _table(precisions, times | gain)
-    if networks or precisions:
-        text += "\n## Costs and errors\n\n" + _table(networks | precisions, costs)
+    if whole := networks | transformers | precisions:
+        text += "\n## Costs and errors\n\n" + _table(whole, costs)
     if operators:
         text += "\n## Memory-bound operators\n\n16×64×256×256 in fp16. GPU time in milliseconds.\n\n"
         text += _table(operators, times | gain | limit)
@@ -109,8 +114,9 @@ def chart(networks, path):
 
 def write(results, folder):
     (folder / "README.md").write_text(tables(results))
-    if networks := _groups(results)[0]:
-        chart(networks, folder / "chart.svg")
+    networks, transformers, *_ = _groups(results)
+    if networks:
+        chart(networks | transformers, folder / "chart.svg")
 
 
 if __name__ == "__main__":

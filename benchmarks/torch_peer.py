@@ -23,6 +23,11 @@ def _weighted_sum(*inputs, coeffs):
     return sum(c * x for c, x in zip(coeffs, inputs, strict=True))
 
 
+def _attention(x, length, heads, depth):
+    q, k, v = x.reshape(-1, length, 3, heads, depth).permute(2, 0, 3, 1, 4).unbind()
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
 OPERATIONS = {
     "conv": _conv,
     "linear": lambda x, w, bias: F.linear(x.flatten(1), w, bias),
@@ -46,6 +51,16 @@ OPERATIONS = {
     "mvn": lambda x, split_axis: F.instance_norm(x) if split_axis == 2 else F.group_norm(x, 1),
     "weighted_sum": _weighted_sum,
     "shortcut": lambda x, other: torch.cat([x[:, : other.shape[1]] + other, x[:, other.shape[1] :]], 1),
+    "dense": F.linear,
+    "gelu": F.gelu,
+    "layer_norm": lambda x, scale, shift: F.layer_norm(x, scale.shape, scale, shift, 1e-6),
+    "scale": torch.mul,
+    "channels_last": lambda x: x.permute(0, 2, 3, 1),
+    "channels_first": lambda x: x.permute(0, 3, 1, 2),
+    "flatten": lambda x: x.flatten(1),
+    "tokens": lambda x, first, positions: torch.cat([first.expand(len(x), -1, -1), x.flatten(1, 2)], 1) + positions,
+    "attention": _attention,
+    "first_token": lambda x: x[:, 0],
 }
 
 

@@ -25,6 +25,20 @@ def _max_pool(x, size, stride, padding):
     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, size, size, 1), (1, stride, stride, 1), pads)
 
 
+def _tokens(x, first, positions):
+    return jnp.concatenate([first.repeat(len(x), 0), x.reshape(len(x), -1, x.shape[-1])], 1) + positions
+
+
+def _attention(x, length, heads, depth):
+    q, k, v = jnp.unstack(x.reshape(-1, length, 3, heads, depth), axis=2)
+    weights = jax.nn.softmax(jnp.einsum("nqhd,nkhd->nhqk", q, k) * depth**-0.5)
+    return jnp.einsum("nhqk,nkhd->nqhd", weights, v).reshape(-1, length, heads * depth)
+
+
+def _layer_norm(x, scale, shift):
+    return jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6).astype(x.dtype) * scale + shift
+
+
 OPERATIONS = {
     "conv": _conv,
     "linear": lambda x, w, bias: x.reshape(len(x), -1) @ w.T + bias,
@@ -41,6 +55,16 @@ OPERATIONS = {
     "second_half": lambda x, start: x[..., start:],
     "upsample": lambda x: x.repeat(2, 1).repeat(2, 2),
     "max_pool": _max_pool,
+    "dense": lambda x, w, bias: x @ w.T + bias,
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "layer_norm": _layer_norm,
+    "scale": jnp.multiply,
+    "channels_last": lambda x: x,
+    "channels_first": lambda x: x,
+    "flatten": lambda x: x.reshape(len(x), -1),
+    "tokens": _tokens,
+    "attention": _attention,
+    "first_token": lambda x: x[:, 0],
 }
 
 

@@ -61,7 +61,8 @@ def prefetch(schedule: tl.tensor, constant: tl.tensor, chunks: int) -> None:
         first = tl.program_id(0) * share
         if ((schedule & PREFETCH) != 0) & (first < chunks) & (tl.program_id(1) == 0):
             tl.inline_asm_elementwise(
-                "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+                "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
+                " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
                 "=&r,l,r",
                 [constant.to(tl.int64) + first * 1024, (tl.minimum(share, chunks - first) * 1024).to(tl.int32)],
                 dtype=tl.int32,

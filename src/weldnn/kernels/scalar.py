@@ -118,6 +118,13 @@ def erf(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rough_erf(x: tl.tensor) -> tl.tensor:
+    """The polynomial is a minimax fit, which is off by at most 4e-5."""
+    square = tl.minimum(x * x, 16.0)
+    return intrinsics.rough_tanh(x * (1.12814335 + square * (0.10408126 - 0.00178651 * square)))
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))

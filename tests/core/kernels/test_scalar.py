@@ -91,7 +91,7 @@ def test_rough_functions_on_special_values(kernel_device):
 
     def draw(t):
         x = t.given(values) * 1
-        return [t.map(name, x) for name in ("tanh", "swish", "mish")]
+        return [t.map(name, x) for name in ("tanh", "erf", "swish", "mish")]
 
     case = Case(draw)
     exact = evaluate(case.graph, case.feeds, np.float64)
