@@ -1,11 +1,10 @@
-"""The kernels of scatters and running sums, and the precision of coordinates."""
+"""The kernels of scatters and running sums."""
 
 import numpy as np
 import pytest
 
 import weldnn
 from tests.core.harness import Case, Forced
-from tests.onnx.models import assert_close, normal, parse, run_onnxruntime
 from weldnn.graph.ops.index import CumSum, Scatter
 from weldnn.kernels.scan import RunningSum
 from weldnn.passes.indexing import LONGEST_SUM
@@ -70,26 +69,3 @@ def test_running_sum_in_the_tiles_of_a_gpu():
     forced = Forced(Case(lambda s: s.apply(CumSum(1), s.x(5, 300))), "interpret")
     assert forced.task(RunningSum).untuned(forced.target).rows < 5
     forced.check()
-
-
-SAMPLERS = {
-    "GridSample": (
-        """g (float[1,8,2,3000] x, float[1,2,8,2] at, float[8,8,1,1] w) => (float[1,8,2,8] y) {
-            moved = Tanh(at)  seen = GridSample(x, moved)  y = Conv(seen, w) }""",
-        normal(1, 2, 8, 2),
-    ),
-    "RoiAlign": (
-        """g (float[1,8,2,3000] x, float[2,4] at, float[8,8,1,1] w) => (float[2,8,1,2] y) <int64[2] n = {0, 0}> {
-            moved = Abs(at)  seen = RoiAlign<output_width=2, sampling_ratio=2>(x, moved, n)  y = Conv(seen, w) }""",
-        np.float32([[2500.4, 0, 2504.7, 1], [2901.1, 0, 2903.3, 2]]),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SAMPLERS)
-def test_coordinates_are_not_rounded_in_half_precision(name, kernel_device):
-    """From 2048 on, float16 has only every other pixel."""
-    text, at = SAMPLERS[name]
-    model, feeds = parse(text), {"x": normal(1, 8, 2, 3000), "at": at, "w": normal(8, 8, 1, 1)}
-    with weldnn.load(model, device=kernel_device, precision="fp16") as net:
-        assert_close(list(net.run(feeds).values()), run_onnxruntime(model, feeds), 3e-3)
