@@ -112,10 +112,10 @@ def _workers() -> Iterator[Compiler]:
 
 def _serve() -> None:
     """Compiles what comes in, until the caller goes."""
-    with os.fdopen(os.dup(1), "wb") as results:
+    with os.fdopen(0, "rb") as requests, os.fdopen(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # What the compiler prints must not get among the results.
-        while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-            pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), results)
+        while requests.peek(1):
+            pickle.dump(_compile(*pickle.load(requests)), results)
             results.flush()
 
 

@@ -30,7 +30,7 @@ def spans(parts: Iterable[Value], axis: int) -> Iterator[tuple[Value, range]]:
 def part_of(whole: Tensor, axis: int, span: range) -> Tensor | None:
     """The slice of a concatenation that holds one of its inputs."""
     layout = whole.layout.slice(axis, span)
-    return layout and replace(whole, layout=layout, lanes=0, contents=Contents())
+    return replace(whole, layout=layout, lanes=0, contents=Contents()) if layout else None
 
 
 class Placement:

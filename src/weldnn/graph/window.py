@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,11 @@ Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 _NAMED_PADDINGS = ("valid", "same", "same_lower")
+
+
+def last_axes(indices: Iterable[int | slice]) -> tuple[Any, ...]:
+    """An index into an array's last axes."""
+    return (..., *indices)
 
 
 def _integer(value: Any, what: str) -> int:
@@ -117,11 +122,11 @@ class Window:
             padded = np.full(
                 x.shape[:-rank] + tuple(n + sum(w) for n, w in zip(sizes, widths, strict=True)), fill, x.dtype
             )
-            padded[(..., *(slice(w[0], w[0] + n) for n, w in zip(sizes, widths, strict=True)))] = x
+            padded[last_axes(slice(w[0], w[0] + n) for n, w in zip(sizes, widths, strict=True))] = x
             x = padded
         for tap in itertools.product(*map(range, self.size)):
             axes = zip(tap, self.dilations, self.strides, output, strict=True)
-            yield x[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))]
+            yield x[last_axes(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
 
     def __str__(self) -> str:
         text = "x".join(map(str, self.size))

@@ -145,7 +145,7 @@ def conv(
     c, rows, columns = group * width + n, m < pixels, n < width
     # Rows and columns past the edge repeat the last one, so that loads need no mask for them.
     n = group * filters + tl.minimum(n, filters - 1)
-    located = ()
+    located: tl.tuple = ()
     for i in tl.static_range(len(sources)):
         prefetch(schedule, sources[i].w, sources[i].kilobytes)
         located = located + (_locate(sources[i], tl.minimum(m, pixels - 1)),)

@@ -52,7 +52,7 @@ def _accumulate(
         tap = step // per_tap if source.taps > 1 else step * 0
         channel = (step - tap * per_tap) * BK
         places = shifts(tap, source.axes)
-        at = ()
+        at: tl.tuple = ()
         for i in tl.static_range(len(corner)):
             at = at + (corner[i] + places[i] * source.axes[i].dilation - source.axes[i].pad,)
         # Past the last channel the input reads as zeros, so it does no harm that the weights run into the next tap.
@@ -86,7 +86,8 @@ def _tile(
     n, index = index % across * BN, index // across
     c = (n + tl.arange(0, BN))[None, :]
     within = tl.arange(0, BM)[:, None]
-    m, rows, pitch, corner = within * 0, within >= 0, 1, ()
+    m, rows, pitch = within * 0, within >= 0, 1
+    corner: tl.tuple = ()
     for i in tl.static_range(len(box) - 1, -1, -1):
         along = (sizes[i] + box[i] - 1) // box[i]
         corner = ((index % along if i > 0 else index) * box[i],) + corner

@@ -62,7 +62,8 @@ def depthwise(
     live = c < readable
     wait(schedule)
 
-    totals, operands = (), ()
+    totals: tl.tuple = ()
+    operands: tl.tuple = ()
     for row in tl.static_range(RUN):
         totals = totals + (tl.zeros((BM, BN), tl.float32),)
         operands = operands + (fetch(out, m + row * across.output, c, rows & (top + row < down.output), columns),)
@@ -71,7 +72,9 @@ def depthwise(
         inside = rows & ((left + s * across.dilation).to(tl.uint32) < across.size)
         inside &= (front + z * depth.dilation).to(tl.uint32) < depth.size
         column = start + (z * depth.dilation * depth.pitch + s * across.dilation * across.pitch)
-        pixels, factors, updated = (), (), ()
+        pixels: tl.tuple = ()
+        factors: tl.tuple = ()
+        updated: tl.tuple = ()
         for j in tl.static_range((RUN - 1) * down.step + down.taps):
             here = inside & ((first + j * down.dilation).to(tl.uint32) < down.size)
             pixels = pixels + (widen(tl.load(column + j * down.dilation * down.pitch, here & live, 0.0)),)

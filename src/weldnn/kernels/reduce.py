@@ -70,7 +70,7 @@ def _start(schedule: tl.tensor, height: int, length: int, parts: int, BM: tl.con
 @triton.jit
 def _four(x: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, end: tl.tensor) -> tl.tuple:
     """Four steps' tiles with their masks. Loading them together keeps enough in flight."""
-    found = ()
+    found: tl.tuple = ()
     for i in tl.static_range(4):
         at = c + i * c.shape[1]
         found = found + ((read(x, m, at, rows, at < end), at < end),)

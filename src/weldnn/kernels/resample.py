@@ -48,7 +48,8 @@ def resample(
 ) -> None:
     """The axes are in the frame's order, so the last is the columns."""
     m, c, rows, columns = tile(begin(schedule), height, width, BM, BN)
-    coordinates, rest = (c,), m
+    coordinates: tl.tuple = (c,)
+    rest = m
     for i in tl.static_range(len(axes) - 2, -1, -1):
         coordinates = (rest % axes[i].output,) + coordinates
         rest //= axes[i].output

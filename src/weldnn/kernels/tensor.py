@@ -19,7 +19,8 @@ NUMPY_TYPES: dict[str, DType] = {
     "fp16": np.dtype(np.float16),
     "bf16": np.dtype("V2"),
     "bool": np.dtype(np.bool_),
-} | {name: np.dtype(f"{name[0]}{size}") for name, size in ELEMENT_BYTES.items() if name[0] in "iu"}
+    **{name: np.dtype(f"{name[0]}{size}") for name, size in ELEMENT_BYTES.items() if name[0] in "iu"},
+}
 """The types of element. "tf32" is float32 rounded as it is stored, since the tensor cores would truncate it."""
 
 FLOATS = ("fp32", "tf32", "fp16", "bf16")

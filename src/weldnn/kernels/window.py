@@ -39,7 +39,7 @@ def window_axes(window: Window, spatial: Shape, pitches: Shape, fixed_steps: boo
 @triton.jit
 def origins(m: tl.tensor, axes: tl.tuple) -> tl.tuple:
     """For output pixels `m`: their pictures, and along each axis where their windows start."""
-    starts = ()
+    starts: tl.tuple = ()
     for i in tl.static_range(len(axes) - 1, -1, -1):
         starts = (m % axes[i].output * axes[i].step - axes[i].pad,) + starts
         m = m // axes[i].output
@@ -49,7 +49,7 @@ def origins(m: tl.tensor, axes: tl.tuple) -> tl.tuple:
 @triton.jit
 def shifts(tap: tl.tensor, axes: tl.tuple) -> tl.tuple:
     """A tap's place in the window along each axis."""
-    places = ()
+    places: tl.tuple = ()
     for i in tl.static_range(len(axes) - 1, 0, -1):
         places = (tap % axes[i].taps,) + places
         tap = tap // axes[i].taps

@@ -13,7 +13,7 @@ import numpy as np
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
 from weldnn.graph.types import Array, Shape, TensorType, broadcast, require
-from weldnn.graph.window import Window
+from weldnn.graph.window import Window, last_axes
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -108,12 +108,12 @@ class ConvTranspose(Primitive):
         y = np.zeros((batch, channels, *self._uncropped(spatial)), x.dtype)
         pixels = x.reshape(batch, self.groups, len(w) // self.groups, math.prod(spatial))
         for tap in itertools.product(*map(range, self.window.size)):
-            filters = w[(..., *tap)].reshape(self.groups, len(w) // self.groups, w.shape[1]).swapaxes(1, 2)
+            filters = w[last_axes(tap)].reshape(self.groups, len(w) // self.groups, w.shape[1]).swapaxes(1, 2)
             axes = zip(tap, self.window.dilations, self.window.strides, spatial, strict=True)
             cells = tuple(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)
-            y[(..., *cells)] += (filters @ pixels).reshape(batch, channels, *spatial)
+            y[last_axes(cells)] += (filters @ pixels).reshape(batch, channels, *spatial)
         y = np.pad(y, [(0, 0), (0, 0), *((max(-a, 0), max(-b, 0)) for a, b in self.window.pads)])
-        return y[(..., *(slice(max(a, 0), -b if b > 0 else None) for a, b in self.window.pads))]
+        return y[last_axes(slice(max(a, 0), -b if b > 0 else None) for a, b in self.window.pads)]
 
 
 @dataclass(frozen=True)

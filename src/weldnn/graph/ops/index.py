@@ -79,7 +79,7 @@ class Scatter(OnAxis):
         return x
 
     def reference(self, x: Array, indices: Array, updates: Array) -> Array:
-        places = list(np.indices(updates.shape, sparse=True))
+        places = list[Array](np.indices(updates.shape, sparse=True))
         places[self.axis] = _checked(indices, x.shape[self.axis]) % max(x.shape[self.axis], 1)
         flat = np.broadcast_to(np.ravel_multi_index(places, x.shape), updates.shape).ravel()
         y = x.flatten()
