@@ -125,7 +125,7 @@ class Lowering:
         return tensor if tensor.layout.simple else self.arranged(value, tensor.layout.order)
 
     def arranged(self, value: Value, order: Iterable[int], element: str = "", lanes: int = 0) -> Tensor:
-        """A value dense in this order of axes and, if given, of this type and with these lanes. It is copied if need be."""
+        """A value dense in this order of axes and, if given, of this type and with these lanes; copied if need be."""
         order = tuple(order)
         if value.constant:
             packing = Packing(value.constant, element or element_of(value.dtype), order, lanes)

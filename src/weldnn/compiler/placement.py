@@ -51,12 +51,13 @@ class Placement:
             if isinstance(node.op, Concat):
                 self._destination.update(dict.fromkeys(node.inputs, node))
                 self._spans.update(reversed(list(spans(node.inputs, node.op.axis))))
-            elif isinstance(node.op, Reshape | Transpose) and len(self._users[node.inputs[0]]) == 1:
-                if node.outputs[0] in self._destination or node.outputs[0] in self._placed:
+            elif isinstance(node.op, Reshape | Transpose):
+                placed = node.outputs[0] in self._destination or node.outputs[0] in self._placed
+                if placed and len(self._users[node.inputs[0]]) == 1:
                     self._destination[node.inputs[0]] = node
 
     def place(self, value: Value, order: tuple[int, ...], padded: bool = False) -> Tensor:
-        """The tensor that a result goes to. The producer would like this order of axes, and with `padded` fills lanes."""
+        """Where a result goes. The producer would like this order of axes, and with `padded` fills lanes."""
         if value not in self._placed:
             element = self._precision.stored(value)
             lanes = lanes_for(value.shape[1]) if padded and order[-1:] == (1,) else 0

@@ -1,4 +1,4 @@
-"""The kernels and weights that a network has on its GPU. Plans share them, and they go with the last plan to use them."""
+"""The kernels and weights that a network has on its GPU. Plans share them; they go with the last to use them."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping

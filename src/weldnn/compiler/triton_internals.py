@@ -163,7 +163,7 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> None:
-    """Runs a launch on host memory, inside `interpreting`. A pointer is an address; a descriptor adds shape and strides."""
+    """Runs a launch inside `interpreting`. A pointer is a host address; a descriptor adds shape and strides."""
     from triton.runtime import interpreter
 
     def tensor(type: str, value: Any) -> tl.tensor:

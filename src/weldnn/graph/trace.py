@@ -18,7 +18,7 @@ from weldnn.graph.ops.shape import Concat, Pad, Reshape, View
 from weldnn.graph.types import Array, Shape, TensorSpec, TensorType, Unsupported, require
 
 MAX_ELEMENTS = 1 << 36
-"""No tensor may have more. It is far above any GPU's memory, and stops a damaged file from asking for the impossible."""
+"""No tensor may have more. It is far above any GPU's memory, and stops a damaged file from asking for it."""
 
 
 class Question(Exception):

@@ -62,7 +62,7 @@ class Reader:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """An argument for `store`, or for `fetch` and `finish`: pointwise steps on a kernel's values, and where results go."""
+    """An argument for `store`, or for `fetch` and `finish`: steps on a kernel's values, and where results go."""
 
     frame: Frame
     values: int

@@ -18,7 +18,7 @@ PROGRAMS = 512
 def compare(
     schedule: tl.tensor, a: tl.tensor, b: tl.tensor, result: tl.tensor, count: int, BLOCK: tl.constexpr
 ) -> None:
-    """Each program gives the largest difference that it saw, and the largest finite size in `a`. NaN equals NaN only."""
+    """Each program gives its largest difference, and the largest finite size in `a`. NaN equals NaN only."""
     index = begin(schedule)
     difference, size = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(index * BLOCK, count, tl.num_programs(0) * BLOCK):

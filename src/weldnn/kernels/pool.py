@@ -36,7 +36,7 @@ def pool(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """KIND is "max", "plane" or "flat" (max with those indices), "mean" or "padded mean", whose cells stop at `ends`."""
+    """KIND is "max", "plane" or "flat" (max with those indices), "mean" or "padded mean", which stops at `ends`."""
     m, c, rows, columns = tile(begin(schedule), height, width, BM, BN)
     n, starts = origins(m, axes)
     start = x + n * picture + c

@@ -23,7 +23,7 @@ def _plain(op: Op, inputs: tuple[Value, ...]) -> Conv | None:
 
 
 def _by_phase(b: Rewriter, w: Value, tables: list[np.ndarray]) -> Value:
-    """Filters (*phases, K) from a (phases, taps, terms) table for each axis: a new tap is the sum of its terms' taps."""
+    """Filters (*phases, K) from a (phases, taps, terms) table for each axis: a new tap sums its terms' taps."""
     rank = len(tables)
     picked = take(b, w, {2 + axis: table.ravel() for axis, table in enumerate(tables)})
     picked = b.reshape(picked, (*w.shape[:2], *(n for table in tables for n in table.shape)))

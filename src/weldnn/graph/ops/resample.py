@@ -44,7 +44,7 @@ class Take(Primitive):
 
 @dataclass(frozen=True)
 class Interpolate(Primitive):
-    """Weighted sums along each axis. The inputs after x are constant (size, taps) tables: all positions, all weights."""
+    """Weighted sums along each axis. The inputs after x are constant (size, taps) tables: positions, then weights."""
 
     axes: tuple[int, ...]
 
