@@ -1,7 +1,6 @@
 """`Detector`, and the kinds of output that it knows."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from weldnn.errors import InputError, ModelError
 from weldnn.formats.darknet.ops import DecodeBoxes
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.ops.ssd import DetectionOutput
-from weldnn.graph.types import FLOAT32, INT32, Array
+from weldnn.graph.types import FLOAT32, INT32, Array, Shape
 from weldnn.vision._boxes import RESULTS, BestBoxes, grid
 from weldnn.vision._model import Labels, Model
 from weldnn.vision._pipeline import Pipeline, opened, whole_number
@@ -85,7 +84,7 @@ class Detector(Pipeline[Detections]):
         threshold: A box needs a score above this.
         overlap: Of two boxes of a class whose intersection over union is above this, the worse is dropped.
         capacity: The most boxes of a picture that NMS takes. If there are more, it takes the best and warns.
-        batch: The most pictures of one size that run at once.
+        batch: The most pictures that run at once.
     """
 
     def __init__(
@@ -142,12 +141,11 @@ class Detector(Pipeline[Detections]):
         graph = model.followed_by(op, outputs, RESULTS)
         return replace(graph, nodes=[*graph.nodes[:-1], *nodes, graph.nodes[-1]]).pruned(), classes
 
-    def _run(self, stacks: Sequence[Array]) -> list[Detections]:
-        outputs = self._net.run(self._prepared(stacks))
+    def _results(self, outputs: dict[str, Array], shapes: list[Shape]) -> list[Detections]:
         results: list[Detections] = []
-        for stack in stacks:
-            scale, shift, limit = self._to_picture(*stack.shape[1:3])
-            for index in range(len(results), len(results) + len(stack)):
+        for count, height, width, _ in shapes:
+            scale, shift, limit = self._to_picture(height, width)
+            for index in range(len(results), len(results) + count):
                 boxes, scores, classes, candidates = (self._packed if self._suppressed else self._kept)(outputs, index)
                 boxes = np.minimum(np.maximum(boxes * scale - shift, 0), limit)
                 results.append(Detections(boxes, scores, classes, self._names.take(classes).tolist(), candidates))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,7 @@ from weldnn.graph.types import FLOAT32, INT32, Array, DType, Shape
 from weldnn.net import load
 from weldnn.signature import Through
 from weldnn.vision._model import Labels, last_step
-from weldnn.vision._pipeline import Pipeline, opened, whole_number
+from weldnn.vision._pipeline import Part, Pipeline, opened, whole_number
 from weldnn.vision._preprocessing import Preprocessing, spans
 
 if TYPE_CHECKING:
@@ -86,8 +85,7 @@ class Classifier(Pipeline[Classes]):
         graph = source.followed_by(op, source.graph.outputs.values(), ("scores", "classes"))
         super().__init__(source, graph, preprocessing, source.implied("crop"), batch, **options)
 
-    def _run(self, stacks: Sequence[Array]) -> list[Classes]:
-        outputs = self._net.run(self._prepared(stacks))
+    def _results(self, outputs: dict[str, Array], shapes: list[Shape]) -> list[Classes]:
         pairs = zip(outputs["scores"], outputs["classes"], strict=True)
         return [Classes(scores, classes, [self.labels[i] for i in classes.tolist()]) for scores, classes in pairs]
 
@@ -153,16 +151,14 @@ class Segmenter(Pipeline[Array]):
         super().__init__(source, graph, preprocessing, source.implied("stretch"), batch, **options)
         b = Builder()
         inputs = b.input("classes", (None, *source.size), dtype), b.input("like", (0, None, None), np.uint8)
-        self._back = load(b.build({"mask": b.apply(BackToPicture(self.preprocessing), *inputs)}), device=self.device)
+        self._last = load(b.build({"mask": b.apply(BackToPicture(self.preprocessing), *inputs)}), device=self.device)
 
-    def close(self) -> None:
-        super().close()
-        self._back.close()
+    def _runs(self, pictures: list[Array]) -> list[list[Array]]:
+        return [list(alike) for _, alike in itertools.groupby(pictures, np.shape)]
 
-    def _run(self, stacks: Sequence[Array]) -> list[Array]:
-        masks: list[Array] = []
-        for size, alike in itertools.groupby(stacks, lambda stack: stack.shape[1:3]):
-            for part in self._parts(list(alike)):
-                classes = Through(self._net, [self._prepared(part)])
-                masks.extend(self._back.run({"classes": classes, "like": np.empty((0, *size), np.uint8)})["mask"])
-        return masks
+    def _feeds(self, part: Part) -> Any:
+        like = np.empty((0, *part[0].shape[1:3]), np.uint8)
+        return {"classes": Through(self._net, [super()._feeds(part)]), "like": like}
+
+    def _results(self, outputs: dict[str, Array], shapes: list[Shape]) -> list[Array]:
+        return list(outputs["mask"])

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from weldnn import formats, signature
+from weldnn.engine.file import is_engine
+from weldnn.engine.saved import Engine
 from weldnn.errors import InputError, ModelError
 from weldnn.formats.source import Source
 from weldnn.graph.core import Graph, Node, Value
@@ -27,7 +29,9 @@ class Model:
     """A graph with one picture as its input, at one size."""
 
     def __init__(self, model: Any, weights: Any, outputs: Iterable[str] | None, size: Any) -> None:
-        graph = formats.read(model, weights)
+        self.engine = Engine(model) if weights is None and is_engine(model) else None
+        """Its plans end at the raw outputs, so only its graph and its settings are of use."""
+        graph = self.engine.graph if self.engine else formats.read(model, weights)
         if outputs is not None:
             graph = graph.select([outputs] if isinstance(outputs, str) else outputs)
         specs = list(graph.specs.values())
@@ -48,7 +52,7 @@ class Model:
             """Typed, for one picture."""
         except Question:
             raise ModelError("the model's shapes depend on its values; export it without its own NMS") from None
-        self.darknet = _darknet_settings(model)
+        self.darknet = None if self.engine else _darknet_settings(model)
         """Darknet's [net] options, if that is the format."""
 
     def shape(self, batch: int) -> Shape:
