@@ -40,6 +40,15 @@ DISPUTED = {
 # These ask for the logarithm of 1 - tiny with no absolute tolerance. weldnn's is right to the last bit of 1.
 ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_.*")
 
+# The kernels round float16 once, where these answers round at each step, and approximate GELU's tail. So on a GPU
+# these are held to two roundings of 1 in place of a relative error.
+ROUNDED_ON_GPU = re.compile(r"(attention_4d(_causal)?_fp16|geglu_(tanh|float16))(_expanded)?")
+
+# A GPU refuses float64. These have it only between their inputs and outputs.
+FLOAT64_INSIDE = re.compile(r"attention_local_window_gqa_rank4_mask.*|(mish|selu|softplus).*_expanded_ver29")
+# So do these, after axes that are fed. No plan can be made before the first run, so that is what raises the error.
+FLOAT64_AT_FIRST_RUN = re.compile(r"reduce_log_sum_exp_float16_large_sum_expanded.*")
+
 
 def _nodes(graph):
     for node in graph.node:
@@ -62,3 +71,8 @@ def refusal(name, model):
     if not types <= SUPPORTED_TYPES:
         return r"element type \w+ is not supported"
     return next((error for error, names in REFUSED_BY_NAME.items() if re.fullmatch(names, name)), None)
+
+
+def needs_float64(name, model):
+    ports = [*model.graph.input, *model.graph.output]
+    return FLOAT64_INSIDE.fullmatch(name) or any(p.type.tensor_type.elem_type == TensorProto.DOUBLE for p in ports)

@@ -2,87 +2,44 @@
 
 import os
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from tests.onnx import expected
+from tests.onnx import cases
 from tests.onnx.models import assert_close, normal, one_node, parse, run_onnxruntime
 from weldnn import InputError, ModelError, onnx_backend
 
-VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 LIGHT_NETWORKS = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
 
 
-@pytest.fixture(scope="module")
-def cases():
-    """By name. They take seconds to generate, so they are grouped into a few tests instead of collected one by one."""
-    from onnx.backend.test.loader import load_model_tests
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return {case.name.removeprefix("test_"): case for case in load_model_tests(kind="node")}
-
-
-def _arrays(values):
-    return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
-
-
-def _check_answers(name, case, device):
-    prepared = onnx_backend.prepare(case.model, device)
-    for inputs, outputs in case.data_sets:
-        for result, wanted in zip(prepared.run(_arrays(inputs)), _arrays(outputs), strict=True):
-            assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-            if wanted.dtype.kind == "f":
-                atol = 2 * np.finfo(wanted.dtype).eps if expected.ROUNDED.fullmatch(name) else case.atol
-                np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=atol)
-            else:
-                np.testing.assert_array_equal(result, wanted)
-
-
-def _is_disputed(name):
-    return name in expected.DISPUTED and expected.DISPUTED[name](VERSION)
-
-
-def _check(name, case, device):
-    if error := expected.refusal(name, case.model):
-        with pytest.raises(ModelError, match=error):
-            onnx_backend.prepare(case.model, device)
-    elif _is_disputed(name):
-        with pytest.raises(AssertionError):
-            _check_answers(name, case, device)
-        feeds = dict(zip((port.name for port in case.model.graph.input), _arrays(case.data_sets[0][0]), strict=True))
-        assert_close(onnx_backend.run_model(case.model, feeds, device), run_onnxruntime(case.model, feeds))
-    else:
-        _check_answers(name, case, device)
+def one_for_each_operator():
+    """For each way that its cases end."""
+    alone = {name: case.model.graph.node for name, case in cases.load().items() if len(case.model.graph.node) == 1}
+    return {(nodes[0].op_type, cases.expectation(name, "interpret")): name for name, nodes in alone.items()}.values()
 
 
 @pytest.mark.parametrize("initials", ["a", "b", "c", "def", "g", "hijkl", "mno", "pq", "r", "s", "tuvwxyz"])
-def test_node_cases(request, fast_device, initials):
-    chosen = os.environ.get("WELDNN_TEST_ONNX_CASES", "." if fast_device == "cpu" else "")
-    if not chosen:
-        pytest.skip("the cases compile a thousand kernels: set WELDNN_TEST_ONNX_CASES to a pattern, such as '.'")
-    failures = []
-    for name, case in request.getfixturevalue("cases").items():
-        if name[0].lower() in initials and re.search(chosen, name):
-            try:
-                _check(name, case, fast_device.upper())
-            except (Exception, pytest.fail.Exception) as error:
-                failures.append(f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
-    assert not failures, "\n".join(failures)
+def test_node_cases(device, initials):
+    """They are grouped, since collecting them one by one would cost every run of the suite seconds."""
+    if chosen := os.environ.get("WELDNN_TEST_ONNX_CASES", "." if device == "cpu" else ""):
+        names = [name for name in cases.load() if re.search(chosen, name)]
+    elif device == "interpret":
+        names = one_for_each_operator()
+    else:
+        pytest.skip("the cases compile a thousand kernels: run python -m tests.onnx.cases cuda")
+    failures = cases.failures([name for name in names if name[0].lower() in initials], device)
+    assert not failures, "\n".join(f"{name}: {reason}" for name, reason in failures.items())
 
 
-def test_at_least_1200_cases_are_held_to_their_answers(cases):
-    lenient = [
-        n for n, c in cases.items() if expected.refusal(n, c.model) or _is_disputed(n) or expected.ROUNDED.match(n)
-    ]
-    assert len(cases) - len(lenient) >= 1200
-    assert all(name[0].isalpha() for name in cases)
+@pytest.mark.parametrize(("kind", "least"), [("cpu", 1200), ("interpret", 1000)])
+def test_most_cases_are_held_to_their_answers(kind, least):
+    assert [cases.expectation(name, kind) for name in cases.load()].count("pass") >= least
+    assert all(name[0].isalpha() for name in cases.load())
 
 
 @pytest.mark.parametrize("name", LIGHT_NETWORKS.split())
@@ -118,3 +75,9 @@ def test_says_what_it_supports():
     assert not onnx_backend.supports_device("TPU")
     assert onnx_backend.is_compatible(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
     assert not onnx_backend.is_compatible(parse("g (float[2,2] x) => (float y) { y = Det(x) }"))
+
+
+def test_a_gpu_names_the_float64_inputs_and_outputs():
+    model = parse("g (double[2] x, float[2] fine) => (double[2] y, float[2] z) { y = Neg(x)  z = Neg(fine) }")
+    with pytest.raises(ModelError, match=r"^input 'x': float64 is not .*\noutput 'y': float64 is not [\w ]*$"):
+        onnx_backend.prepare(model, "interpret")

@@ -12,7 +12,7 @@ from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.types import Unsupported
 from weldnn.kernels.call import Target
-from weldnn.kernels.tensor import Packing
+from weldnn.kernels.tensor import Packing, element_of
 from weldnn.passes import for_kernels
 from weldnn.plan.plan import Plan, Schedule
 
@@ -29,11 +29,24 @@ class Planned:
 def lower(
     graph: Graph, options: Options, target: Target, observe: Callable[[str, Graph], None] | None = None
 ) -> Lowered:
+    _check_ports(graph)
     try:
         lowered = Lowering(for_kernels(graph, takes_epilogue, observe), options, target).run()
     except Unsupported as reason:
         raise ModelError(f"the model's inputs or outputs cannot be used: {reason}") from None
     return replace(lowered, work=pipeline_normalizations(lowered.work, target))
+
+
+def _check_ports(graph: Graph) -> None:
+    failures = []
+    for kind, ports in ("input", graph.inputs), ("output", graph.outputs):
+        for name, value in ports.items():
+            try:
+                element_of(value.dtype)
+            except Unsupported as reason:
+                failures.append(f"{kind} {name!r}: {reason}")
+    if failures:
+        raise ModelError("\n".join(failures))
 
 
 def untuned(lowered: Lowered, target: Target) -> list[Choice]:
