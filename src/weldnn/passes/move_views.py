@@ -135,7 +135,8 @@ def rows_before_normalizing(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> V
     with b.layer(*norm.names, origin=norm.origin):
         x = b.apply(replace(norm.op, axes=(-1,)), x)
     for step in reversed(steps):
-        (x,) = b.repeat(step, (x, step.inputs[1]))
+        with b.layer(*step.names, origin=step.origin):
+            x = b.apply(step.op, x, step.inputs[1])
     return b.apply(op, x, inputs[1])
 
 
