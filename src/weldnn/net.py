@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +19,7 @@ from weldnn import formats, signature
 from weldnn.compiler.backend import Backend, Options, Program, Timings, open_backend, start_opening
 from weldnn.compiler.programs import Programs
 from weldnn.engine.file import is_engine
-from weldnn.errors import InputError
+from weldnn.errors import DeviceError, InputError
 from weldnn.graph.core import Graph, suggestion
 from weldnn.graph.types import Array, TensorSpec
 
@@ -125,6 +127,17 @@ class Net:
 
     def __repr__(self) -> str:
         return f"<weldnn.Net on {self.device} in {self.precision}: {', '.join(map(str, self.inputs))}>"
+
+    @contextlib.contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """A load that fails leaves nothing on the device."""
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, DeviceError):  # Or whoever holds the error holds what was allocated so far.
+                traceback.clear_frames(error.__traceback__)
+            raise
 
     def _check_open(self) -> None:
         if self._closed:
@@ -259,12 +272,9 @@ def from_graph(
         )
     outline = Outline(graph.specs, list(graph.outputs), graph.metadata, lambda: graph)
     net = Net(outline, open_backend(device, options), options)
-    try:
+    with net._preparing():
         for entry in wanted:
             net._programs.prepare(entry, tune)
-    except BaseException:
-        net.close()
-        raise
     return net
 
 

@@ -69,9 +69,10 @@ def test_command_examples(files, page):
 
 def test_every_command_and_option_is_in_the_manual():
     for name, command in typer.main.get_command(cli.app).commands.items():
-        assert f"## {name}\n" in text("docs/command.md")
+        page = text("docs/engines.md" if name == "build" else "docs/command.md")
+        assert f"## {name}\n" in page
         options = {option for parameter in command.params for option in parameter.opts if option.startswith("-")}
-        assert options <= set(re.findall(r"-[-\w]+", text("docs/command.md")))
+        assert options <= set(re.findall(r"-[-\w]+", page))
 
 
 def test_every_activation_function_and_operator_is_in_the_manual():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from weldnn.cli import bench, cache, check, doctor, inspect, run
+from weldnn.cli import bench, build, cache, check, doctor, inspect, run
 from weldnn.cli.display import EXPECTED, complain, show_warning
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in run.run, inspect.inspect, bench.bench, check.check, doctor.doctor, cache.cache:
+for _command in run.run, build.build, inspect.inspect, bench.bench, check.check, doctor.doctor, cache.cache:
     app.command()(_command)
 
 

@@ -28,7 +28,7 @@ def bench(
     weights: options.Weights = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.PrecisionOrOwn = None,
     tune: options.Tune = False,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
@@ -62,7 +62,11 @@ def bench(
         loading = time.perf_counter() - start
         if not sample:
             feeds = {spec.name: _random(spec, shapes[spec.name]) for spec in net.inputs}
-        report = {"model": str(model), "device": net.device, "precision": "fp32" if net.device == "cpu" else precision}
+        report = {
+            "model": str(model),
+            "device": net.device,
+            "precision": "fp32" if net.device == "cpu" else net.precision,
+        }
         timings = {"inputs": shapes, "load_seconds": loading, **_measure(net, feeds, runs)}
     if as_json:
         print(json.dumps(report | timings))

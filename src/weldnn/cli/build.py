@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,7 +20,7 @@ def build(
         typer.Option("--output", "-o", metavar="FILE", help=f"The engine. By default, MODEL's name with {EXTENSION}."),
     ] = None,
     device: options.Device = "auto",
-    precision: options.Precision = None,
+    precision: options.PrecisionOrOwn = None,
     tune: Annotated[bool, typer.Option(help="Time candidate kernels, and save the fastest.")] = True,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
@@ -41,7 +41,7 @@ def build(
         device=device,
         precision=precision,
         outputs=tensor or None,
-        shapes=options.parse_shapes(shape),
+        shapes=_sets_of_shapes(shape or []) or None,
         tune=tune,
         keep_fp32=keep_fp32 or (),
     ) as net:
@@ -56,3 +56,14 @@ def build(
             ("Plans", f"{', '.join(planned)}, {'tuned' if tune else 'untuned'}" if on_gpu else "none: the graph only"),
         ]
     )
+
+
+def _sets_of_shapes(texts: list[str]) -> list[Any]:
+    """An input that is given a shape again starts another set."""
+    sets: list[dict[str, str]] = []
+    for text in texts:
+        name = text.rpartition("=")[0]
+        if not sets or name in sets[-1]:
+            sets.append({})
+        sets[-1][name] = text
+    return [options.parse_shapes(list(entry.values())) for entry in sets]

@@ -13,7 +13,9 @@ from weldnn.graph.types import Shape, TensorSpec
 
 Model = Annotated[
     Path,
-    typer.Argument(metavar="MODEL", help="An .onnx, a Darknet .cfg or a Caffe .prototxt file.", show_default=False),
+    typer.Argument(
+        metavar="MODEL", help="An .onnx, a Darknet .cfg, a Caffe .prototxt or an engine.", show_default=False
+    ),
 ]
 Weights = Annotated[
     str | None,
@@ -23,6 +25,12 @@ Weights = Annotated[
 ]
 Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="auto, cuda, cuda:N, cpu or interpret.")]
 Precision = Annotated[str, typer.Option("--precision", "-p", metavar="TYPE", help="fp32, tf32, fp16 or bf16.")]
+PrecisionOrOwn = Annotated[
+    str | None,
+    typer.Option(
+        "--precision", "-p", metavar="TYPE", help="fp32, tf32, fp16 or bf16. By default an engine's own, or else fp32."
+    ),
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(

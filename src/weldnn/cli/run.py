@@ -41,7 +41,7 @@ def run(
     ] = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.PrecisionOrOwn = None,
     tune: options.Tune = False,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,

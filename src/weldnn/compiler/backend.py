@@ -15,9 +15,9 @@ from weldnn.errors import DeviceError, InputError
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.types import Array
-from weldnn.passes import simplify
 
 if TYPE_CHECKING:
+    from weldnn.compiler.cuda import CudaBackend
     from weldnn.runtime.gpu import Gpu
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
@@ -97,6 +97,8 @@ class CpuBackend:
     name = "cpu"
 
     def prepare(self, graph: Graph, tune: bool) -> Program:
+        from weldnn.passes import simplify  # A saved engine starts sooner without the passes.
+
         return CpuProgram(simplify(graph))
 
 
@@ -135,11 +137,17 @@ def find_gpu(device: str) -> "Gpu | None":
         return None
 
 
+def compiling_backend(gpu: "Gpu", options: Options) -> "CudaBackend":
+    try:
+        from weldnn.compiler.cuda import CudaBackend
+    except ImportError as error:
+        raise DeviceError(f"building a plan for {gpu.name} needs Triton, which cannot be imported: {error}") from None
+    return CudaBackend(gpu, options)
+
+
 def open_backend(device: str, options: Options) -> Backend:
     if gpu := find_gpu(device):
-        from weldnn.compiler.cuda import CudaBackend
-
-        return CudaBackend(gpu, options)
+        return compiling_backend(gpu, options)
     if device == "interpret":
         from weldnn.compiler.interpret import InterpretBackend
 

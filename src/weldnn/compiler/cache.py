@@ -23,8 +23,10 @@ def folder() -> Path | None:
 def read(kind: str, key: str) -> bytes | None:
     if root := folder():
         with contextlib.suppress(OSError):
-            stored = (root / f"{key}.{kind}").read_bytes()
+            stored = (path := root / f"{key}.{kind}").read_bytes()
             if hashlib.sha256(stored[_CHECKSUM:]).digest() == stored[:_CHECKSUM]:
+                with contextlib.suppress(OSError):  # Many file systems do not note reads, which `trim` goes by.
+                    os.utime(path)
                 return stored[_CHECKSUM:]
     return None
 

@@ -1,7 +1,7 @@
 """The container: a fixed preamble, pieces of bytes, and at the end a JSON table that says what they are.
 
-Each piece has its own checksum, so only what is used is read and checked. Pieces are read, not mapped: a mapping
-would kill the process if the file were overwritten while the network is open.
+Each piece has its own checksum, so they are checked side by side, and again if read later. Pieces are read, not mapped:
+a mapping would kill the process if the file were overwritten while the network is open.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import uuid
 import weakref
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,6 +30,8 @@ FORMAT = 1
 
 _PREAMBLE = struct.Struct("<8sIIQQ")
 """The magic, the format's version, and the table's checksum, offset and length."""
+_CHUNK = 1 << 20
+_READERS = 4
 
 Piece = tuple[int, int, int]
 """Offset, length and CRC-32."""
@@ -51,19 +54,21 @@ class Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.table: dict[str, Any] = {}
+        self.pieces: list[Piece] = []
         file.write(bytes(_PREAMBLE.size))
 
     def add(self, data: bytes | Array) -> Piece:
         raw = data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
         piece = self._file.tell(), len(raw), zlib.crc32(raw)
         self._file.write(raw)
+        self.pieces.append(piece)
         return piece
 
     def add_json(self, data: Any) -> Piece:
         return self.add(json.dumps(data, separators=(",", ":")).encode())
 
     def finish(self) -> None:
-        offset, length, checksum = self.add_json(self.table)
+        offset, length, checksum = self.add_json(self.table | {"pieces": self.pieces})
         self._file.seek(0)
         self._file.write(_PREAMBLE.pack(MAGIC, FORMAT, checksum, offset, length))
 
@@ -96,6 +101,8 @@ class Reader:
 
     def __init__(self, location: Any) -> None:
         self._data: bytes | None = None
+        self.kept: dict[tuple[int, ...], Array] = {}
+        """Pieces that were read ahead. Each is handed out once."""
         if isinstance(location, str | os.PathLike):
             self.name = os.fspath(location)
             with self.decoding():
@@ -107,17 +114,36 @@ class Reader:
             self._size = len(self._data)
         with self.decoding():
             _, version, checksum, offset, length = _PREAMBLE.unpack(self._bytes(0, _PREAMBLE.size).data)
-            if not 1 <= version <= FORMAT:
+            if version > FORMAT:
                 raise ModelError(
                     f"{self.name}: the engine has format {version}, and this weldnn reads up to {FORMAT}: upgrade it"
                 )
+            self._require_whole(version > 0)
             self.table: dict[str, Any] = self.json((offset, length, checksum))
+
+    def check(self, keep: int = 0) -> None:
+        """Checks every piece, and keeps the first `keep` of them for `read`."""
+
+        def check_share(first: int) -> None:
+            for index in range(first, len(pieces), _READERS):
+                offset, length, checksum = piece = tuple(pieces[index])
+                if index < keep:
+                    self.kept[piece] = self.read(piece)
+                    continue
+                found = 0
+                for start in range(0, length, _CHUNK):
+                    found = zlib.crc32(self._bytes(offset + start, min(_CHUNK, length - start)).data, found)
+                self._require_whole(found == checksum)
+
+        with self.decoding(), ThreadPoolExecutor(_READERS) as pool:
+            pieces = self.table["pieces"]
+            list(pool.map(check_share, range(_READERS)))
 
     def read(self, piece: Piece) -> Array:
         offset, length, checksum = piece
-        data = self._bytes(offset, length)
-        if zlib.crc32(data.data) != checksum:
-            raise ModelError(f"{self.name}: the engine is damaged: a checksum is wrong; copy or build it again")
+        if (data := self.kept.pop(tuple(piece), None)) is None:
+            data = self._bytes(offset, length)
+            self._require_whole(zlib.crc32(data.data) == checksum)
         return data
 
     def json(self, piece: Piece) -> Any:
@@ -132,6 +158,10 @@ class Reader:
             raise ModelError(f"{self.name}: cannot read the engine: {error.strerror}") from None
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise ModelError(f"{self.name}: the engine cannot be understood: {error}") from None
+
+    def _require_whole(self, whole: bool) -> None:
+        if not whole:
+            raise ModelError(f"{self.name}: the engine is damaged: a checksum is wrong; copy or build it again")
 
     def _bytes(self, offset: int, length: int) -> Array:
         if 0 <= offset <= offset + length <= self._size:

@@ -26,9 +26,12 @@ def load_engine(
         raise ModelError(f"{name}: an engine holds its own weights, so `weights` must be left out")
     saved = {tuple(entry.shapes.values()): entry for entry in engine.prepared}
     wanted = [e.shapes for e in engine.prepared] if shapes is None else signature.as_shapes(engine.specs, shapes)
+    # The driver is opening the GPU meanwhile, so the plans are read before it is known whether they suit it.
+    engine.reader.check(keep=engine.gpu["pieces"] if engine.gpu and device not in ("cpu", "interpret") else 0)
     gpu = find_gpu(device)
 
     def rebuilt(reason: str | None) -> Net:
+        engine.reader.kept.clear()
         if reason:
             untuned = "" if tune else ", untuned"
             message = f"{name}: the engine {reason}, so it is rebuilt from its graph{untuned}"
@@ -55,14 +58,12 @@ def load_engine(
     outline = Outline(engine.specs, [s.name for s in engine.outputs], engine.metadata, lambda: engine.graph)
     net = Net(outline, backend, options)
     net.outputs = engine.outputs
-    try:
+    with net._preparing():
         for key, entry in dict(zip(keys, wanted, strict=True)).items():
             found = saved.get(key)
             if found and found.plan and (found.tuned or not tune):
                 net._programs.adopt(entry, backend.restore(found.plan), found.tuned)
             else:
                 net._programs.prepare(entry, tune)
-    except BaseException:
-        net.close()
-        raise
+    engine.reader.kept.clear()
     return net

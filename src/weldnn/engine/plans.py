@@ -4,16 +4,14 @@ import dataclasses
 import warnings
 import zlib
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from weldnn.compiler.backend import Backend, Options, Program, isolating
+from weldnn.compiler.backend import Backend, Options, Program, compiling_backend, isolating
 from weldnn.engine.file import Piece, Reader, Writer
 from weldnn.engine.records import Decoder, encode
-from weldnn.errors import DeviceError
 from weldnn.graph.core import Graph
 from weldnn.plan import kernel as kernel_module
 from weldnn.plan import plan as plan_module
@@ -24,7 +22,7 @@ from weldnn.runtime.graph import Function
 from weldnn.runtime.memory import Allocation, Stream
 
 _REVISION = 1
-"""Raise it when the runtime gives a new meaning to an unchanged field of a plan, or passes kernels other arguments."""
+"""Raise it when an unchanged field of a plan or a constant's key gets a new meaning, or kernels get other arguments."""
 
 
 def _layout() -> int:
@@ -35,7 +33,7 @@ def _layout() -> int:
 
 
 def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, Any], list[Piece]]:
-    """What the plans share, and each one."""
+    """What the plans share, and each one. They are the file's first pieces."""
     kernels: dict[Kernel, Kernel] = {}
     binaries, constants, plans = [], {}, []
     for executable in executables:
@@ -51,7 +49,8 @@ def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, 
         launches = tuple(dataclasses.replace(one, kernel=kernels[one.kernel]) for one in executable.plan.launches)
         plans.append(writer.add_json(encode(dataclasses.replace(executable.plan, launches=launches), writer)))
     contents = writer.add_json({"binaries": binaries, "constants": constants})
-    return {"name": gpu.name, "arch": gpu.arch, "layout": _layout(), "contents": contents}, plans
+    built_for = {"name": gpu.name, "arch": gpu.arch, "layout": _layout()}
+    return built_for | {"contents": contents, "pieces": len(writer.pieces)}, plans
 
 
 def obstacle(saved: dict[str, Any] | None, gpu: Gpu) -> str | None:
@@ -75,29 +74,25 @@ class SavedBackend:
 
     def restore(self, piece: Piece) -> Executable:
         reader, decode = self._reader, Decoder(self._reader)
-        with reader.decoding(), self._gpu, ThreadPoolExecutor(4) as pool:
+        with reader.decoding(), self._gpu:
             plan, contents = decode(reader.json(piece)), reader.json(reader.table["gpu"]["contents"])
             keys = dict.fromkeys(buffer.key for buffer in plan.buffers if buffer.kind == "constant")
             constants = {key: allocation for key in keys if (allocation := self._constants.get(key))}
-            missing = [key for key in keys if key not in constants]
-            arrays = pool.map(reader.read, [contents["constants"][key] for key in missing])
             functions = {}
             for kernel in plan.kernels:
                 functions[kernel] = self._functions[kernel] = self._functions.get(kernel) or Function(
                     self._gpu, kernel.name, decode(contents["binaries"][int(kernel.source)])
                 )
-            for key, array in zip(missing, arrays, strict=True):
-                constants[key] = self._constants[key] = Allocation.of(self._stream, array)
+            for key in keys:
+                if key not in constants:
+                    array = reader.read(contents["constants"][key])
+                    constants[key] = self._constants[key] = Allocation.of(self._stream, array)
             return Executable(self._stream, plan, functions, constants, isolating())
 
     def prepare(self, graph: Graph, tune: bool) -> Program:
         if not self._compiler:
             message = f"{self._reader.name}: the engine has no plan for this input, so one is built from its graph"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-            try:
-                from weldnn.compiler.cuda import CudaBackend
-            except ImportError as error:
-                raise DeviceError(f"{self._reader.name}: building a plan needs Triton: {error}") from None
-            self._compiler = compiler = CudaBackend(self._gpu, self._options)
+            self._compiler = compiler = compiling_backend(self._gpu, self._options)
             compiler.residents.share(self._constants)
         return self._compiler.prepare(graph, tune)

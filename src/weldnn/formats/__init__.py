@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from weldnn.engine.file import is_engine
+from weldnn.engine.file import EXTENSION, is_engine
 from weldnn.errors import ModelError
 from weldnn.formats.source import Location, Source
 from weldnn.graph.core import Graph
@@ -61,6 +61,8 @@ def pair(
             "and this file as `weights`"
         )
     if format is None:
+        if definition.extension == EXTENSION:
+            raise ModelError(f"{definition.name}: the engine is damaged at its start; copy or build it again")
         for framework, extensions in _FOREIGN.items():
             if definition.extension in extensions:
                 raise ModelError(f"{definition.name}: {framework} models are not supported; export it to ONNX")

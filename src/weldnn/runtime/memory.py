@@ -108,6 +108,10 @@ class Pinned:
         registered = cu.cuMemHostRegister(self.address, self.bytes.size, 0)
         check(registered, f"pinning {nbytes / 1e6:.1f} MB of host memory")
         self.unpin = owning(self, gpu, lambda memory: cu.cuMemHostUnregister(memory.ctypes.data), self.bytes)
+        with contextlib.suppress(
+            OSError
+        ):  # A driver may keep pinned pages from children, which would crash on results.
+            pages.madvise(mmap.MADV_DOFORK)
 
 
 class _Loan:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -172,12 +172,17 @@ class Pipeline:
                 feed._ready.hold(up.handle)
             _copy(device, feed._address, feed.nbytes, up)
         elif feed.size:
-            staged: Array = np.ndarray(port.shape, port.dtype, slot.staging.bytes, offset)
-            for start, nbytes in _copy_in_pieces(staged, feed):
-                check(cu.cuMemcpyHtoDAsync(device + start, slot.staging.address + offset + start, nbytes, up.handle))
+            host = slot.staging.address + offset
+            _copy_in_pieces(
+                np.ndarray(port.shape, port.dtype, slot.staging.bytes, offset),
+                feed,
+                lambda start, nbytes: check(cu.cuMemcpyHtoDAsync(device + start, host + start, nbytes, up.handle)),
+            )
         return ()
 
-    def _leave_on_gpu(self, executable: Executable, slot: _Slot, out: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]:
+    def _leave_on_gpu(
+        self, executable: Executable, slot: _Slot, out: Mapping[str, Any], on_gpu: bool
+    ) -> dict[str, Any]:
         results, loan = {}, None
         for port in self._plan.outputs:
             target = out.get(port.name)
@@ -190,7 +195,9 @@ class Pipeline:
                 results[port.name] = target
         return results
 
-    def _bring_down(self, executable: Executable, slot: _Slot, ports: list[Port], out: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
+    def _bring_down(
+        self, executable: Executable, slot: _Slot, ports: list[Port], out: Mapping[str, Any]
+    ) -> Callable[[], dict[str, Any]]:
         down = self._lanes.down
         transfers = executable.transfers if ports else executable.transfers[-1:]  # The last is of the fault flags.
         host, block = self._landings.lend()  # type: ignore[misc]
@@ -226,8 +233,8 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_COPIERS, "weldnn-copy")
 
 
-def _copy_in_pieces(target: Array, source: Array) -> Iterator[tuple[int, int]]:
-    """Gives the offset and length in bytes of each piece of the dense target, as soon as it is written."""
+def _copy_in_pieces(target: Array, source: Array, written: Callable[[int, int], object]) -> None:
+    """Tells `written` the offset and length in bytes of each piece of the dense target, as soon as it is."""
     if source.flags.c_contiguous:
         target, source = target.reshape(-1), source.reshape(-1)
     while source.ndim > 1 and len(source) == 1:
@@ -235,12 +242,16 @@ def _copy_in_pieces(target: Array, source: Array) -> Iterator[tuple[int, int]]:
     step = -(-len(source) // max(1, min(_COPIERS, source.nbytes // _PIECE)))
     pieces = [slice(start, start + step) for start in range(0, len(source), step)]
     started: dict[int, Future[None]] = {}
-    with contextlib.suppress(RuntimeError):  # No thread can start once the main one has ended.
-        for piece in pieces[1:]:
-            started[piece.start] = _copiers().submit(np.copyto, target[piece], source[piece])
-    for piece in pieces:
-        if piece.start in started:
-            started[piece.start].result()
-        else:
-            target[piece] = source[piece]
-        yield piece.start * (target.nbytes // len(target)), target[piece].nbytes
+    try:
+        with contextlib.suppress(RuntimeError):  # No thread can start once the main one has ended.
+            for piece in pieces[1:]:
+                started[piece.start] = _copiers().submit(np.copyto, target[piece], source[piece])
+        for piece in pieces:
+            if piece.start in started:
+                started[piece.start].result()
+            else:
+                target[piece] = source[piece]
+            written(piece.start * (target.nbytes // len(target)), target[piece].nbytes)
+    except BaseException:
+        wait(started.values())  # Or they would write over the next run's input.
+        raise
