@@ -19,7 +19,7 @@ def detection_graph():
     order = b.apply_many(TopK(1, 600), [scores], 2)[1]
     best = b.apply(Gather(1), scores, order)
     outputs = {
-        "kept": b.apply(Suppress(0.5), b.input("boxes", (2, 600, 4)), best > 0),
+        "kept": b.apply(Suppress(0.6, eta=0.9), b.input("boxes", (2, 600, 4)), best > 0),
         "least": b.apply(TopK(0, 2, largest=False), b.input("numbers", (20,), np.uint64)),
         "pooled": b.apply(RoiPool((2, 2)), maps, b.input("regions", (3, 5))),
         "resized": b.apply(CropAndResize((2, 2)), maps, b.input("detections", (3, 7))),

@@ -23,8 +23,8 @@ LENGTHS = range(129, 1025)
 
 
 def bits_shape(rows: int, length: int) -> tuple[int, int, int]:
-    """Bit j of the int32 at (row, w, i) says that box `32 * w + j` comes before box i and overlaps it too much."""
-    return rows, power_of_two(length) // 32, power_of_two(length)
+    """Bit j of the int32 at (row, i, w) says that box `32 * w + j` comes before box i and overlaps it too much."""
+    return rows, power_of_two(length), power_of_two(length) // 32
 
 
 @triton.jit
@@ -55,7 +55,9 @@ def compare_boxes(
     mine, other = (index % (PLACES // BLOCK) * BLOCK + tl.arange(0, BLOCK))[None, :], word * 32 + lane
     own = boxes + row * length * 4
     beaten = (overlap_of(_corners(own, mine, length), _corners(own, other, length)) > overlap) & (other < mine)
-    tl.store(bits + line * PLACES + mine, tl.sum(beaten.to(tl.int32) << lane, 0, keep_dims=True))
+    tl.store(
+        bits + (row * PLACES + mine) * (PLACES // 32) + word, tl.sum(beaten.to(tl.int32) << lane, 0, keep_dims=True)
+    )
 
 
 @triton.jit
@@ -68,16 +70,21 @@ def settle_boxes(
     limit: int,
     PLACES: tl.constexpr,
 ) -> None:
+    """The boxes lie 32 to a line, so that a round regroups only its words, and the bits stay in their registers."""
     row = begin(schedule)
     m, c = row + tl.zeros((1, 1), row.dtype), (row * 0 + tl.arange(0, PLACES))[None, :]
-    rivals = tl.load(bits + (row * (PLACES // 32) + tl.arange(0, PLACES // 32)[:, None]) * PLACES + c)
+    word, lane = tl.arange(0, PLACES // 32), tl.arange(0, 32)[None, :]
     free = (read(candidates, m, c, m >= 0, c < length) != 0).to(tl.int32)
-    kept, changed = free, tl.max(free)
+    free = tl.reshape(free, (PLACES // 32, 32))
+    box = row * PLACES + word[:, None] * 32 + lane
+    rivals = tl.load(bits + box[:, :, None] * (PLACES // 32) + word[None, None, :])
+    words, changed = tl.sum(free << lane, 1), tl.max(free)
     while changed != 0:
-        words = tl.sum(tl.reshape(kept, (PLACES // 32, 32)) << tl.arange(0, 32)[None, :], 1, keep_dims=True)
-        now = tl.where(tl.max(((rivals & words) != 0).to(tl.int32), 0, keep_dims=True) != 0, 0, free)
-        changed = tl.max(now ^ kept)
-        kept = now
+        beaten = tl.max(((rivals & words[None, None, :]) != 0).to(tl.int32), 2)
+        now = tl.sum(tl.where(beaten != 0, 0, free) << lane, 1)
+        changed = tl.max((now != words).to(tl.int32))
+        words = now
+    kept = tl.reshape((words[:, None] >> lane) & 1, (1, PLACES))
     if limit is not None:
         kept = tl.where(tl.cumsum(kept, 1) <= limit, kept, 0)
     store(out, (kept != 0,), m, c, m >= 0, c < length)
@@ -97,10 +104,10 @@ class CompareBoxes(Task[Block]):
     bits: Tensor
 
     def configs(self, target: Target) -> Sequence[Block]:
-        return [Block(self.bits.shape[2] if target.interpreted else 64, 4)]
+        return [Block(self.bits.shape[1] if target.interpreted else 64, 4)]
 
     def call(self, config: Block) -> Call:
-        rows, words, places = self.bits.shape
+        rows, places, words = self.bits.shape
         arguments = {
             "boxes": self.boxes,
             "bits": Written(self.bits),
@@ -121,7 +128,7 @@ class SettleBoxes(Task[Block]):
     out: Epilogue
 
     def configs(self, target: Target) -> Sequence[Block]:
-        return [Block(self.bits.shape[2], self.bits.shape[2] // 64)]
+        return [Block(self.bits.shape[1], self.bits.shape[1] // 64)]
 
     def call(self, config: Block) -> Call:
         frame = self.out.frame
