@@ -33,6 +33,7 @@ SAMPLES = {
     "conv fp32": ("conv", conv, "fp32", TILE),
     "conv tf32": ("conv", conv, "tf32", TILE),
     "conv_boxes": ("conv_boxes", conv, "fp16", TILE._replace(box=(1, 8, 8))),
+    "conv_boxes in parts": ("conv_boxes", conv, "fp16", TILE._replace(rows=80, box=(1, 4, 20))),
     "depthwise": ("depthwise", lambda t: t.conv(t.x(1, 32, 8, 8), t.w(32, 1, 3, 3), groups=32), "fp16", None),
     "matmul": ("matmul", lambda t: t.matmul(t.x(2, 64, 64), t.x(2, 64, 64)), "fp16", None),
     "pointwise": ("pointwise", lambda t: t.activation(t.x(64, 512) + t.x(512), "mish"), "fp32", None),
@@ -74,7 +75,7 @@ def products(code):
 
 
 @pytest.mark.parametrize(
-    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if s != "conv_boxes" or arch >= 90]
+    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if "boxes" not in s or arch >= 90]
 )
 def test_it_compiles_without_float_atomics(sample, arch):
     code = ptx(sample, arch)

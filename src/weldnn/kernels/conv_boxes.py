@@ -1,11 +1,14 @@
 """Convolution through the bulk copy engine (compute capability 9.0 and later).
 
-A tile is a box of pixels. Each tap reads that box shifted, and the engine supplies the padding's zeros.
+A tile is a box of pixels. Each tap reads that box shifted, and the engine supplies the padding's zeros. Triton's
+blocks have sides that are powers of two, so a box with another side is done in parts that share their filters. Such
+tiles can fit a picture, or the number of processors, where the others leave a third of the work idle.
 
 A box of several axes is always the product's second operand. As the first, Triton would pass it through registers,
 which is slower and, in release 3.6, gives results that change from run to run.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -26,8 +29,15 @@ class Reach(NamedTuple):
     taps: int
 
 
+class Part(NamedTuple):
+    start: tuple[int, ...]
+    box: tuple[int, ...]
+    pixels: int
+
+
 class Source(NamedTuple):
-    x: Boxes
+    x: tuple[Boxes, ...]
+    """For each part."""
     w: Boxes
     weights: Tensor
     kilobytes: Size
@@ -39,29 +49,49 @@ class Source(NamedTuple):
 
 @triton.jit
 def _accumulate(
-    total: tl.tensor,
+    totals: tl.tuple,
     source: tl.tuple,
-    corner: tl.tuple,
+    corners: tl.tuple,
     n: tl.tensor,
     BK: tl.constexpr,
     TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     per_tap = (source.channels + BK - 1) // BK
     for step in range(source.taps * per_tap):
         tap = step // per_tap if source.taps > 1 else step * 0
         channel = (step - tap * per_tap) * BK
         places = shifts(tap, source.axes)
-        at: tl.tuple = ()
-        for i in tl.static_range(len(corner)):
-            at = at + (corner[i] + places[i] * source.axes[i].dilation - source.axes[i].pad,)
+        pixels: tl.tuple = ()
+        for j in tl.static_range(len(corners)):
+            at: tl.tuple = ()
+            for i in tl.static_range(len(places)):
+                at = at + (corners[j][i] + places[i] * source.axes[i].dilation - source.axes[i].pad,)
+            pixels = pixels + (source.x[j].load(at + (channel,)),)
         # Past the last channel the input reads as zeros, so it does no harm that the weights run into the next tap.
-        pixels, filters = source.x.load(at + (channel,)), source.w.load([n, tap * source.channels + channel])
-        if TURNED:
-            total = dot(filters, pixels.reshape(total.shape[1], BK).T, total, ELEMENT)
-        else:
-            total = dot(pixels, filters.T, total, ELEMENT)
-    return total
+        filters = source.w.load([n, tap * source.channels + channel])
+        updated: tl.tuple = ()
+        for j in tl.static_range(len(corners)):
+            if TURNED:
+                updated = updated + (dot(filters, pixels[j].reshape(totals[j].shape[1], BK).T, totals[j], ELEMENT),)
+            else:
+                updated = updated + (dot(pixels[j], filters.T, totals[j], ELEMENT),)
+        totals = updated
+    return totals
+
+
+@triton.jit
+def _place(part: tl.tuple, origin: tl.tuple, sizes: tl.tuple) -> tl.tuple:
+    """A part's corner, and its pixels with their mask."""
+    within = tl.arange(0, part.pixels)[:, None]
+    m, rows, pitch = within * 0, within >= 0, 1
+    corner: tl.tuple = ()
+    for i in tl.static_range(len(sizes) - 1, -1, -1):
+        corner = (origin[i] + part.start[i],) + corner
+        at = corner[0] + within % part.box[i]
+        m, rows = m + at * pitch, rows & (at < sizes[i])
+        within, pitch = within // part.box[i], pitch * sizes[i]
+    return corner, m, rows
 
 
 @triton.jit
@@ -72,9 +102,9 @@ def _tile(
     out: tl.tuple,
     sizes: tl.tuple,
     box: tl.tuple,
+    parts: tl.tuple,
     tiles: int,
     width: int,
-    BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     EARLY: tl.constexpr,
@@ -85,23 +115,27 @@ def _tile(
     across = (width + BN - 1) // BN
     n, index = index % across * BN, index // across
     c = (n + tl.arange(0, BN))[None, :]
-    within = tl.arange(0, BM)[:, None]
-    m, rows, pitch = within * 0, within >= 0, 1
-    corner: tl.tuple = ()
+    origin: tl.tuple = ()
     for i in tl.static_range(len(box) - 1, -1, -1):
         along = (sizes[i] + box[i] - 1) // box[i]
-        corner = ((index % along if i > 0 else index) * box[i],) + corner
-        at = corner[0] + within % box[i]
-        m, rows = m + at * pitch, rows & (at < sizes[i])
-        index, within, pitch = index // along, within // box[i], pitch * sizes[i]
-    if EARLY:
-        operands = fetch(out, m, c, rows, c < width)
-    total = tl.zeros((BN, BM) if TURNED else (BM, BN), tl.float32)
+        origin = ((index % along if i > 0 else index) * box[i],) + origin
+        index = index // along
+    corners: tl.tuple = ()
+    cells: tl.tuple = ()
+    totals: tl.tuple = ()
+    for j in tl.static_range(len(parts)):
+        placed = _place(parts[j], origin, sizes)
+        corners = corners + (placed[0],)
+        if EARLY:
+            cells = cells + ((placed[1], placed[2], fetch(out, placed[1], c, placed[2], c < width)),)
+        else:
+            cells = cells + ((placed[1], placed[2]),)
+        totals = totals + (tl.zeros((BN, parts[j].pixels) if TURNED else (parts[j].pixels, BN), tl.float32),)
     for i in tl.static_range(len(sources)):
-        total = _accumulate(total, sources[i], corner, n, BK, TURNED, ELEMENT)
-    if not EARLY:
-        operands = fetch(out, m, c, rows, c < width)
-    finish(out, (total.T if TURNED else total,), operands, m, c, rows, c < width)
+        totals = _accumulate(totals, sources[i], corners, n, BK, TURNED, ELEMENT)
+    for j in tl.static_range(len(parts)):
+        operands = cells[j][2] if EARLY else fetch(out, cells[j][0], c, cells[j][1], c < width)
+        finish(out, (totals[j].T if TURNED else totals[j],), operands, cells[j][0], c, cells[j][1], c < width)
 
 
 @triton.jit
@@ -111,9 +145,9 @@ def conv_boxes(
     out: tl.tuple,
     sizes: tl.tuple,
     box: tl.tuple,
+    parts: tl.tuple,
     tiles: int,
     width: int,
-    BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     RESIDENT: tl.constexpr,
@@ -126,10 +160,20 @@ def conv_boxes(
     wait(schedule)
     if RESIDENT:
         for index in tl.range(tl.program_id(0), tiles, RESIDENT, flatten=True):
-            _tile(index, schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, TURNED, ELEMENT)
+            _tile(index, schedule, sources, out, sizes, box, parts, tiles, width, BN, BK, EARLY, TURNED, ELEMENT)
     else:
-        _tile(tl.program_id(0), schedule, sources, out, sizes, box, tiles, width, BM, BN, BK, EARLY, TURNED, ELEMENT)
+        _tile(tl.program_id(0), schedule, sources, out, sizes, box, parts, tiles, width, BN, BK, EARLY, TURNED, ELEMENT)
     release(schedule)
+
+
+def parts_of(box: tuple[int, ...]) -> tuple[Part, ...]:
+    """A box as ones whose sides are powers of two, largest first."""
+
+    def pieces(side: int) -> list[tuple[int, int]]:
+        return [(side & -(2 << bit), 1 << bit) for bit in reversed(range(side.bit_length())) if side >> bit & 1]
+
+    spans = (zip(*sides, strict=True) for sides in itertools.product(*map(pieces, box)))
+    return tuple(Part(start, part, math.prod(part)) for start, part in spans)
 
 
 def suits(problem: ConvProblem) -> bool:
@@ -167,7 +211,10 @@ def _source(operand: Operand, config: ConvConfig, pixels: int) -> Source:
         reaches = zip(window.pads, window.dilations, window.size, strict=True)
         axes += [Reach(Size(pads[0]), Size(dilation), taps) for pads, dilation, taps in reaches]
     return Source(
-        x=Boxes(x, (*shape, operand.channels), (*strides, 1), (*config.box, config.depth)),
+        x=tuple(
+            Boxes(x, (*shape, operand.channels), (*strides, 1), (*part.box, config.depth))
+            for part in parts_of(config.box)
+        ),
         w=Boxes(w, (w.shape[0], operand.depth), (operand.depth, 1), (config.columns, config.depth)),
         weights=w,
         kilobytes=Size(operand.kilobytes),
@@ -185,9 +232,9 @@ def call(problem: ConvProblem, config: ConvConfig) -> Call:
         "out": problem.out,
         "sizes": tuple(map(Size, extents)),
         "box": config.box,
+        "parts": parts_of(config.box),
         "tiles": Size(tiles),
         "width": Aligned(problem.width),
-        "BM": config.rows,
         "BN": config.columns,
         "BK": config.depth,
         "RESIDENT": config.resident,

@@ -1,5 +1,6 @@
 """Which configurations of a convolution are worth timing, and which to take untimed."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from weldnn.kernels import conv_boxes
 from weldnn.kernels.call import Target, cdiv, power_of_two
 from weldnn.kernels.conv_problem import ConvConfig, ConvProblem
-from weldnn.kernels.tensor import size_of
+from weldnn.kernels.tensor import Tensor, size_of
 
 _Tile = tuple[int, int, int, int, int]
 """Rows, columns, bytes of depth, warps and stages."""
@@ -33,6 +34,25 @@ _TILES: list[_Tile] = [
     (128, 256, 128, 8, 4),
     (256, 128, 128, 8, 4),
 ]
+
+_UNEVEN_TILES: list[_Tile] = [
+    (48, 64, 256, 4, 4),
+    (80, 64, 256, 4, 4),
+    (80, 128, 128, 4, 4),
+    (96, 64, 128, 4, 4),
+    (96, 128, 128, 4, 4),
+    (96, 128, 128, 8, 5),
+    (96, 256, 128, 8, 4),
+    (160, 64, 128, 4, 4),
+    (160, 128, 128, 4, 3),
+    (160, 128, 128, 8, 5),
+    (160, 256, 128, 8, 4),
+    (192, 64, 128, 4, 3),
+    (192, 128, 128, 8, 5),
+    (320, 64, 128, 4, 4),
+    (320, 128, 128, 8, 4),
+]
+"""For the bulk copy engine only."""
 
 RANKED = 12
 """How many of the estimate's best are timed. On the benchmark's layers, all the others together gain under 1%."""
@@ -65,8 +85,11 @@ def _together(problem: ConvProblem, config: ConvConfig, target: Target) -> int:
 def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float:
     """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
     area, steps = config.rows * config.columns, _steps(problem, config)
-    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) * (1 if config.rows >= 64 else 4)
-    compute = area * config.depth * passes / 4.2e6
+    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) * (1 if config.rows >= 64 or config.box else 4)
+    rows = config.rows
+    if rows != power_of_two(rows):  # A narrow part is bound by reading the filters again from shared memory.
+        rows = sum(max(part.pixels, 32 + part.pixels // 2) for part in conv_boxes.parts_of(config.box))
+    compute = rows * config.columns * config.depth * passes / 4.2e6
     load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (1.4e5 if config.box else 1e5)
     each = cdiv(_programs(problem, config), target.processors)
     busy = each * (steps * math.hypot(compute, load) + area / 5.7e4)
@@ -96,22 +119,30 @@ def _pointer_configs(problem: ConvProblem, target: Target, tiles: Sequence[_Tile
             yield from (config._replace(split=split) for split in {room, room // 2, room // 4} if split > 1)
 
 
+@functools.lru_cache(maxsize=1024)
 def _box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
     """The box of this many pixels that wastes least, and among those is nearest to 16 along the inner axis."""
-    powers = [1 << bits for bits in range(rows.bit_length())]
-    outer = (box for box in itertools.product(powers, repeat=len(sizes) - 1) if math.prod(box) <= rows)
-    boxes = ((*box, rows // math.prod(box)) for box in outer)
+    power = rows & -rows
+    powers = [1 << bits for bits in range(power.bit_length())]
+    outer = (box for box in itertools.product(powers, repeat=len(sizes) - 1) if math.prod(box) <= power)
+    even = ((*box, power // math.prod(box)) for box in outer)
+    boxes = ((*box[:i], box[i] * rows // power, *box[i + 1 :]) for box in even for i in range(len(sizes)))
     return min(boxes, key=lambda box: (math.prod(map(cdiv, sizes, box)), abs(box[-1] - 16), box))
 
 
 def _box_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
     sizes = conv_boxes.sizes(problem)
-    if config.split > 1 or config.rows < 64 or (config.columns < 64 and len(sizes) > 1):
+    if config.split > 1 or config.rows < 48 or (config.columns < 64 and (len(sizes) > 1 or config.turned)):
         return
     depth = min(config.depth, power_of_two(max(operand.channels for operand in problem.operands)))
     yield (boxed := config._replace(box=_box(sizes, config.rows), depth=depth))
-    if _programs(problem, boxed) > 2 * target.processors and len(problem.operands) == 1:
-        looped, area = boxed._replace(stages=max(boxed.stages, 3)), boxed.rows * boxed.columns
+    # In a loop over tiles, the assembler makes two products a step wait for each other.
+    single = len(problem.operands) == len(conv_boxes.parts_of(boxed.box)) == 1
+    if single and _programs(problem, boxed) > 2 * target.processors:
+        # A residual that is loaded early is held once for each stage there, and spills.
+        residual = any(isinstance(x, Tensor) and x.shape == problem.out.frame.shape for x in problem.out.operands)
+        looped = boxed._replace(stages=max(boxed.stages, 3), early=boxed.early and not residual)
+        area = boxed.rows * boxed.columns
         if together := min(
             target.shared_memory // (_shared_bytes(problem, looped) + 2 * area), 2 if area <= 8192 else 1
         ):
@@ -135,11 +166,15 @@ def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
     def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
         return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
 
-    pointers, boxes = ranked(list(_pointer_configs(problem, target, _TILES))), []
+    pointers, boxes, uneven = ranked(list(_pointer_configs(problem, target, _TILES))), [], []
     if target.arch >= 90 and conv_boxes.suits(problem):
         boxes = [boxed for config in pointers for boxed in _box_configs(problem, config, target)]
+        for config in _pointer_configs(problem, target, _UNEVEN_TILES):
+            uneven += _box_configs(problem, config._replace(turned=True), target)
     best = ranked(pointers + boxes)[:RANKED]
     variants = [config._replace(early=not config.early) for config in best[:2]]
+    limit = 1.1 * _estimate(problem, best[0], target)
+    variants += [config for config in ranked(uneven)[:4] if _estimate(problem, config, target) < limit]
     variants += [c._replace(turned=True) for c in pointers[:4] if (c.rows, c.columns, c.split) == (128, 64, 1)][:1]
     if _overlaps(problem):
         plain = [config for config in pointers if config.split == 1][:4]

@@ -50,6 +50,10 @@ HAND_MADE = [
     ("asymmetric dilated", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
     ("projection shortcut", "fp16", BOXED._replace(box=(2, 4, 8), depth=16)),
     ("transposed", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
+    ("residual", "fp16", BOXED._replace(rows=80, box=(2, 8, 5))),
+    ("residual", "fp16", BOXED._replace(rows=96, box=(1, 6, 16), early=True, resident=2)),
+    ("residual 1x1", "tf32", BOXED._replace(rows=160, box=(160,), turned=True)),
+    ("projection shortcut", "bf16", BOXED._replace(rows=48, box=(3, 4, 4), depth=16)),
 ]
 
 
