@@ -1,6 +1,7 @@
 """Small models whose results are known, and what a plain NumPy script makes of their outputs."""
 
 import numpy as np
+import pytest
 
 from weldnn import Builder
 
@@ -79,3 +80,24 @@ def expected_boxes(layout, light, threshold=0.25, most=None):
         if all(classes[i] != classes[j] or overlap(corners[i], corners[j]) <= 0.45 for j in kept):
             kept.append(i)
     return corners[kept], best[kept], classes[kept], len(candidates)
+
+
+def without_nulls(rows):
+    return [{key: value for key, value in row.items() if value is not None} for row in rows]
+
+
+def write_video(path, colours, size=(48, 64), times=None, codec="h264", rotation=0, **options):
+    """Plain frames with noise in the top rows, so that each takes some room in the file."""
+    av = pytest.importorskip("av")
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, 10)
+        stream.height, stream.width, stream.pix_fmt = *size, "yuv444p" if size[0] % 2 else "yuv420p"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for index, colour in enumerate(colours):
+            picture = plain(colour, *size)
+            picture[:8] = noise(8, size[1], 3, seed=index)
+            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+            frame.pts = times[index] if times else index
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())

@@ -40,12 +40,15 @@ def reporting(files: int, as_json: bool, results: Path | None) -> Iterator[Calla
         yield report
 
 
-@contextlib.contextmanager
-def _file(path: Path) -> Iterator[Sink]:
+def check_results(path: Path) -> None:
     if path.suffix.lower() not in (".jsonl", ".parquet"):
         raise InputError(f"--results {path} is neither a .jsonl nor a .parquet file")
     if path.suffix.lower() == ".parquet" and not importlib.util.find_spec("pyarrow"):
         raise InputError(f"{path}: Parquet needs PyArrow: pip install pyarrow")
+
+
+@contextlib.contextmanager
+def _file(path: Path) -> Iterator[Sink]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         if path.suffix.lower() == ".jsonl":

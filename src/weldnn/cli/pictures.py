@@ -5,6 +5,7 @@ import functools
 import math
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from weldnn.cli import arrays, display, picture_options
-from weldnn.cli.picture_results import reporting
+from weldnn.cli.picture_results import check_results, reporting
 from weldnn.errors import InputError, ModelError, WeldnnError
 from weldnn.vision import Classifier, Detector, Preprocessing, Segmenter, _job, _ray
 from weldnn.vision._detector import layout_of
@@ -20,7 +21,7 @@ from weldnn.vision._labelling import classifies, segments
 from weldnn.vision._model import Model
 from weldnn.vision._pipeline import Pipeline
 from weldnn.vision._preprocessing import stated
-from weldnn.vision._records import Record
+from weldnn.vision._records import Record, text
 
 _KINDS: dict[str, Any] = {"detect": Detector, "classify": Classifier, "segment": Segmenter}
 _BATCH = 8
@@ -39,6 +40,8 @@ def run_pictures(
     if output and output.exists() and not output.is_dir():
         raise InputError(f"--output {output} is not a folder")
     files, results = _job.find(inputs, output), Path(given["results"]) if "results" in given else None
+    if results:
+        check_results(results)
     _check_targets(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
     preprocessing = _preprocessing(given)
     model = Model(path, weights, loading["outputs"], preprocessing.size)
@@ -128,7 +131,7 @@ def _assumptions(pipeline: Pipeline[Any], task: str, given: dict[str, Any]) -> s
 def _from_ray(make: Any, files: list[_job.File], given: dict[str, Any]) -> Iterator[Record]:
     """The records as one process gives them: with the paths as they were typed, and no empty columns."""
     gpus = 0 if make.keywords["device"] in ("cpu", "interpret") else None
-    typed = {str(file.path.absolute()): file for file in files}
+    typed = {text(file.path.absolute()): file for file in files}
     with contextlib.redirect_stdout(sys.stderr):
         dataset = _ray.dataset(make, files, given.get("ray_address"), given.get("workers"), gpus, quiet=True)
     import ray
@@ -136,9 +139,11 @@ def _from_ray(make: Any, files: list[_job.File], given: dict[str, Any]) -> Itera
     try:
         for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
             for row in table.to_pylist():
+                for message in row.pop("warnings") or ():
+                    warnings.warn(message, RuntimeWarning, stacklevel=1)
                 file = typed[row["input"]]
-                row["error"] = row["error"] and row["error"].replace(row["input"], str(file.path), 1)
-                row["input"], row["saved"] = str(file.path), row["saved"] and str(file.target)
+                row["error"] = row["error"] and row["error"].replace(row["input"], text(file.path), 1)
+                row["input"], row["saved"] = text(file.path), row["saved"] and text(file.target)
                 yield {key: value for key, value in row.items() if value is not None}
     except ray.exceptions.RayError as error:
         raise WeldnnError(f"a worker failed: {str(error).strip().splitlines()[-1]}") from None

@@ -19,7 +19,7 @@ from weldnn.graph.types import Array
 from weldnn.vision import _video
 from weldnn.vision._pictures import pixels
 from weldnn.vision._pipeline import Pipeline
-from weldnn.vision._records import Record, annotate, describe
+from weldnn.vision._records import Record, annotate, describe, text
 
 _WRITTEN_AS_IS = ".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"
 _PHOTOS = *_WRITTEN_AS_IS, ".avif", ".gif", ".heic", ".jfif", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm", ".tga"
@@ -120,12 +120,12 @@ def _infer(pipeline: Pipeline[Any], frames: list[Any]) -> None:
 
 
 def _record(pipeline: Pipeline[Any], frame: _Frame) -> Record:
-    record: Record = {"input": str(frame.file.path)} | ({} if frame.number is None else {"frame": frame.number})
+    record: Record = {"input": text(frame.file.path)} | ({} if frame.number is None else {"frame": frame.number})
     if frame.error or frame.pixels is None:
-        return record | {"error": frame.error}
+        return record | {"error": text(frame.error)}
     record |= {"width": frame.pixels.shape[1], "height": frame.pixels.shape[0], "device": pipeline.device}
     record |= describe(frame.result, pipeline.labels)
-    return record | ({"saved": str(frame.file.target)} if frame.file.target else {})
+    return record | ({"saved": text(frame.file.target)} if frame.file.target else {})
 
 
 @contextlib.contextmanager
@@ -144,6 +144,15 @@ def _replacing(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
+def _save(image: Image.Image, path: Path) -> None:
+    options: dict[str, Any] = {} if path.suffix.lower().startswith(".tif") else {"quality": 92, "compress_level": 1}
+    with _replacing(path) as partial:
+        try:
+            image.save(partial, **options)
+        except ValueError as error:  # The picture is too large for the format.
+            raise OSError(error) from None
+
+
 def _read_photo(file: File) -> _Frame:
     try:
         return _Frame(file, pixels(file.path))
@@ -154,11 +163,9 @@ def _read_photo(file: File) -> _Frame:
 def _finish_photo(pipeline: Pipeline[Any], frame: _Frame) -> Record:
     if frame.file.target and frame.file.mask and frame.pixels is not None and not frame.error:
         try:
-            with _replacing(frame.file.target) as partial:
-                annotate(frame.pixels, frame.result).save(partial, quality=92, compress_level=1)
+            _save(annotate(frame.pixels, frame.result), frame.file.target)
             if isinstance(mask := frame.result, np.ndarray):
-                with _replacing(frame.file.mask) as partial:
-                    Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16)).save(partial)
+                _save(Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16)), frame.file.mask)
         except InputError as error:
             frame.error = str(error)
     return _record(pipeline, frame)

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -93,11 +94,16 @@ class Model:
                 return tuple(str(stored[index]) for index in range(classes))
             return tuple(map(str, range(classes)))
         names = _lines(Path(given)) if isinstance(given, str | os.PathLike) else list(map(str, given))
+        where = given if isinstance(given, str | os.PathLike) else "labels"
+        if len(filled := list(filter(None, names))) in (classes, classes - background) and len(names) != classes:
+            names = filled
         if background and len(names) == classes - 1:
             names.insert(0, "background")
-        if len(names) < classes:
-            where = given if isinstance(given, str | os.PathLike) else "labels"
-            raise InputError(f"{where}: there are {len(names)} labels for the model's {classes} classes")
+        if classes and len(names) != classes:
+            message = f"{where}: there are {len(names)} labels for the model's {classes} classes"
+            if len(names) < classes:
+                raise InputError(message)
+            warnings.warn(f"{message}, so the first {classes} are used", RuntimeWarning, stacklevel=3)
         return tuple(names[: classes or None])
 
 
@@ -116,7 +122,7 @@ def _darknet_settings(model: Any) -> Any:
 
 def _lines(path: Path) -> list[str]:
     try:
-        return [line.strip() for line in path.read_text(encoding="utf-8-sig").strip().splitlines()]
+        return [line.strip() for line in path.read_text(encoding="utf-8-sig").rstrip().splitlines()]
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:

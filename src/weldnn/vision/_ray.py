@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from weldnn.vision._pipeline import Pipeline, whole_number
 
 _MOST_PHOTOS = 256
 """In one task, which is what a worker's death makes another do again."""
+_MOST_RETRIES = 8
+"""Of one task, or a file that kills every worker would keep the job going for ever."""
 
 
 def on_ray(
@@ -41,6 +44,7 @@ def on_ray(
 def dataset(
     make: Any, files: list[_job.File], address: str | None, workers: int | None, gpus: float | None, quiet: bool = False
 ) -> Any:
+    """If `quiet`, the workers print nothing, and a last column has their warnings."""
     if not files:
         raise InputError("there are no inputs")
     ray = _connect(address, logging_level="warning", log_to_driver=not quiet)
@@ -58,37 +62,48 @@ def dataset(
     source.context.execution_options.preserve_order = True
     return source.map_batches(
         _Worker,
-        fn_constructor_args=(make,),
+        fn_constructor_args=(make, quiet),
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=workers),
         num_cpus=1,
         num_gpus=gpus,
         max_restarts=-1,
-        max_task_retries=-1,
+        max_task_retries=_MOST_RETRIES,
     )
 
 
-def _tasks(files: list[_job.File], size: int) -> list[list[list[str]]]:
+def _tasks(files: list[_job.File], size: int) -> list[list[list[bytes]]]:
     """Runs of photos, and each video alone. The paths are absolute, since a worker has its own working folder."""
-    tasks: list[list[list[str]]] = []
+    tasks: list[list[list[bytes]]] = []
     room = 0
     for file in files:
         if file.is_video or not room:
             tasks.append([])
             room = 1 if file.is_video else size
-        tasks[-1].append([str(path.absolute()) for path in file if path])
+        tasks[-1].append([bytes(path.absolute()) for path in file if path])
         room -= 1
     return tasks
 
 
 class _Worker:
-    def __init__(self, make: Callable[[], Pipeline[Any]]) -> None:
+    def __init__(self, make: Callable[[], Pipeline[Any]], quiet: bool) -> None:
+        self._warned: list[str] | None = [] if quiet else None
+        if (warned := self._warned) is not None:
+            warnings.showwarning = lambda message, *_, **__: warned.append(_records.text(message))
         self._pipeline = make()
 
     def __call__(self, tasks: Any) -> Any:
-        files = [_job.File(*map(Path, paths)) for task in tasks["files"].to_pylist() for paths in task]
-        return _records.table(list(_job.run(self._pipeline, files)))
+        import pyarrow as pa
+
+        entries = [entry for task in tasks["files"].to_pylist() for entry in task]
+        files = [_job.File(*(Path(os.fsdecode(path)) for path in entry)) for entry in entries]
+        table = _records.table(list(_job.run(self._pipeline, files)))
+        if self._warned is None:
+            return table
+        column = pa.array([self._warned, *[None] * (len(table) - 1)], pa.list_(pa.string()))
+        self._warned.clear()
+        return table.append_column("warnings", column)
 
 
 def _connect(address: str | None, **settings: Any) -> Any:
@@ -115,11 +130,13 @@ def _start_local(ray: Any, settings: dict[str, Any]) -> None:
 
     from ray._private import node, ray_constants
 
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # Ray Data reads it at each execution.
     with (
         # Without clusters, Ray takes the loopback address for its own.
-        mock.patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # With the dashboard and statistics off, this server's only work is to query the clouds' metadata addresses.
         mock.patch.object(node.Node, "start_api_server"),
     ):
-        ray.init("local", include_dashboard=False, **settings)
+        # Ray would ask a metadata address about any TPU that it found.
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **settings)

@@ -15,6 +15,11 @@ from weldnn.vision._labelling import Classes
 Record = dict[str, Any]
 
 
+def text(value: object) -> str:
+    """A file's name may hold bytes that are not UTF-8, which neither JSON nor Parquet can."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
 def describe(result: Detections | Classes | Array, labels: Sequence[str]) -> Record:
     if isinstance(result, np.ndarray):
         classes, counts = np.unique(result, return_counts=True)
@@ -62,7 +67,7 @@ def table(records: list[Record]) -> Any:
 
 def annotate(pixels: Array, result: Detections | Classes | Array) -> Image.Image:
     if isinstance(result, np.ndarray):
-        tinted = _palette()[result % 256] // 2 + pixels // 2
+        tinted = _palette()[result.astype(np.uint8)] // 2 + pixels // 2
         return Image.fromarray(np.where(result[..., None] == 0, pixels, tinted))
     image = Image.fromarray(pixels)
     pen, unit = ImageDraw.Draw(image), max(1, round(max(image.size) / 400))
