@@ -48,12 +48,16 @@ def convnext():
 
 @architecture(2, 3, 64, 64)
 def efficientnet():
-    return _timm("tf_efficientnet_b0", channel_multiplier=0.25, depth_multiplier=0.4)
+    module = _torchvision().efficientnet
+    stages = [(1, 3, 1, 16, 8, 1), (6, 3, 2, 8, 24, 2), (6, 5, 2, 24, 40, 1)]
+    return module.EfficientNet([module.MBConvConfig(*stage) for stage in stages], 0.2, num_classes=10)
 
 
 @architecture(2, 3, 64, 64)
 def mobilenet_v3():
-    return _torchvision().mobilenet_v3_small(num_classes=10, width_mult=0.5)
+    module = _torchvision().mobilenetv3
+    blocks = [(16, 3, 16, 16, True, "RE", 2), (16, 3, 72, 24, False, "RE", 2), (24, 5, 96, 24, True, "HS", 1)]
+    return module.MobileNetV3([module.InvertedResidualConfig(*block, 1, 1.0) for block in blocks], 64, 10)
 
 
 @architecture(2, 3, 64, 64)
@@ -77,7 +81,9 @@ def deeplab_v3():
     models = _torchvision()
     resnet = models.ResNet(models.resnet.BasicBlock, [1, 1, 1, 1])
     backbone = models._utils.IntermediateLayerGetter(resnet, {"layer2": "out"})
-    return Fields(models.segmentation.DeepLabV3(backbone, models.segmentation.deeplabv3.DeepLabHead(128, 5)), "out")
+    pyramid = models.segmentation.deeplabv3.ASPP(128, (2, 4, 12), 32)
+    head = nn.Sequential(pyramid, _block(32, 32), nn.Conv2d(32, 5, 1))
+    return Fields(models.segmentation.DeepLabV3(backbone, head), "out")
 
 
 def _block(inputs, outputs, activation=nn.ReLU, stride=1):

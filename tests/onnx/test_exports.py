@@ -1,12 +1,13 @@
 """Architectures exported from PyTorch as the tests run, and two trained ones from Hugging Face."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import weldnn
-from tests.onnx.models import assert_close, run_onnxruntime
+from tests.onnx.models import assert_close, normal, run_onnxruntime
 from weldnn import formats
 from weldnn.compiler import planner
 from weldnn.compiler.backend import Options
@@ -18,21 +19,42 @@ if not os.environ.get("WELDNN_TEST_EXPORTS"):
 
 from tests.onnx.architectures import ARCHITECTURES, EXPORTERS, Fields, export, seeded, torch
 
+TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
 ATTENTIONS = {"vit": 2, "vit_torchvision": 2, "swin": 4, "swin_torchvision": 4, "dinov2": 2, "detr": 2}
 """The first of DETR's three in its decoder does not depend on the picture, so it folds."""
 
 
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Gives an export's path and input. If WELDNN_TEST_EXPORTS names a folder, exports are kept there and used again."""
+    folder = Path(os.environ["WELDNN_TEST_EXPORTS"])
+    folder = folder if folder.is_dir() else tmp_path_factory.mktemp("exports")
+
+    def find(name, exporter):
+        path = folder / f"{name}-{exporter}.onnx"
+        if not path.exists():
+            export(*seeded(name), path, exporter)
+        return path, {"x": normal(*ARCHITECTURES[name][1])}
+
+    return find
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_exports_agree_with_onnxruntime(name, precision, device, exported):
+    """One test has both exporters, since they share most kernels."""
+    if device == "cpu" and precision != "fp32":
+        pytest.skip("the cpu device computes in float32")
+    for exporter in EXPORTERS:
+        path, feeds = exported(name, exporter)
+        with weldnn.load(path, device=device, precision=precision) as net:
+            assert_close(list(net.run(feeds).values()), run_onnxruntime(path, feeds), TOLERANCES[precision])
+
+
 @pytest.mark.parametrize("exporter", EXPORTERS)
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_export_agrees_with_onnxruntime(name, exporter, fast_device, tmp_path):
-    module, x = seeded(name)
-    path, feeds = export(module, x, tmp_path / "model.onnx", exporter), {"x": x.numpy()}
-    expected = run_onnxruntime(path, feeds)
-    in_half_precision_too = fast_device == "cuda" and exporter == "dynamo"
-    for precision, tolerance in [("fp32", 1e-4), ("fp16", 2e-2)][: 1 + in_half_precision_too]:
-        with weldnn.load(path, device=fast_device, precision=precision) as net:
-            assert_close(list(net.run(feeds).values()), expected, tolerance)
-
+def test_each_attention_is_one_launch(name, exporter, exported):
+    path, feeds = exported(name, exporter)
     lowered = planner.lower(specialize(formats.read(path), {"x": feeds["x"].shape}), Options("fp16"), Target())
     launches = planner.assemble(lowered, planner.untuned(lowered, Target())).plan.launches
     assert [launch.kernel.name for launch in launches].count("attention") == ATTENTIONS.get(name, 0)
