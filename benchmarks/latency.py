@@ -1,6 +1,6 @@
 """What a caller waits for besides the GPU's work: the first answer, the host's share of a call, and new sizes.
 
-usage: python -m benchmarks.latency [first] [call] [sizes] [dnn=YOLOV4.CFG]
+usage: python -m benchmarks.latency [first] [engine] [call] [sizes] [dnn=YOLOV4.CFG]
 """
 
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,23 @@ import sys, numpy, weldnn
 net = weldnn.load(sys.argv[1], device="cuda", precision="fp16", tune=sys.argv[2] == "True")
 net.run(numpy.ones((1, 3, 224, 224), "float32"))
 print(flush=True)
+"""
+FROM_ENGINE = """
+import sys, time, zlib
+sys.modules["triton"] = None
+times = [time.perf_counter()]
+import numpy, weldnn
+times.append(time.perf_counter())
+net = weldnn.load(sys.argv[1], device="cuda")
+times.append(time.perf_counter())
+(y,) = net.run(numpy.ones((1, 3, 224, 224), "float32")).values()
+times.append(time.perf_counter())
+print(zlib.crc32(y.tobytes()), *numpy.diff(times), flush=True)
+"""
+DRIVER_ALONE = """
+from cuda.bindings import driver
+driver.cuInit(0)
+print(driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(0)[1])[0].name, flush=True)
 """
 
 
@@ -74,6 +92,37 @@ def first():
                     assert process.stdout.readline()
                     seconds = time.perf_counter() - start
                 print(f"first answer, tune={tune}, from {cache} cache: {seconds:.2f} s", flush=True)
+
+
+def engine():
+    """From starting Python to the first result of ResNet-50's tuned engine."""
+    x = np.ones((1, 3, 224, 224), np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "resnet50.weldnn")
+        with weldnn.load(resnet_as_onnx(x.shape), device="cuda", precision="fp16", tune=True) as net:
+            net.save(path)
+            (expected,) = net.run(x).values()
+        # As after `pip install`, Python's own bytecode is compiled already: the first turn does that.
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": f"{folder}/bytecode", "WELDNN_CACHE_DIR": f"{folder}/empty"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+
+        def turn(script):
+            command, start = [sys.executable, "-c", script, path], time.perf_counter()
+            with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+                line = process.stdout.readline()
+                return time.perf_counter() - start, line.split()
+
+        times = []
+        for _ in range(6):
+            seconds, (checksum, *parts) = turn(FROM_ENGINE)
+            assert int(checksum) == zlib.crc32(expected.tobytes()), "the engine gave other bits"
+            times.append([seconds, *map(float, parts), turn(DRIVER_ALONE)[0]])
+        size = path.stat().st_size / 1e6
+    whole, imports, load, run, driver = np.median(times[1:], axis=0)
+    print(
+        f"first answer from an engine of {size:.0f} MB: median {whole:.2f} s, worst {max(times[1:])[0]:.2f} s "
+        f"(imports {imports:.2f}, load {load:.2f}, run {run:.3f}); Python opening the GPU and no more: {driver:.2f} s"
+    )
 
 
 def call():
@@ -130,6 +179,6 @@ def script(cfg):
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:] or ["first", "call", "sizes"]:
+    for argument in sys.argv[1:] or ["first", "engine", "call", "sizes"]:
         name, *values = argument.split("=", 1)
-        {"first": first, "call": call, "sizes": sizes, "dnn": script}[name](*values)
+        {"first": first, "engine": engine, "call": call, "sizes": sizes, "dnn": script}[name](*values)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import threading
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from weldnn import formats, signature
 from weldnn.compiler.backend import Backend, Options, Program, Timings, open_backend, start_opening
 from weldnn.compiler.programs import Programs
 from weldnn.engine.file import is_engine
-from weldnn.errors import DeviceError, InputError
+from weldnn.errors import InputError
 from weldnn.graph.core import Graph, suggestion
 from weldnn.graph.types import Array, TensorSpec
 
@@ -133,10 +132,8 @@ class Net:
         """A load that fails leaves nothing on the device."""
         try:
             yield
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if isinstance(error, DeviceError):  # Or whoever holds the error holds what was allocated so far.
-                traceback.clear_frames(error.__traceback__)
             raise
 
     def _check_open(self) -> None:

@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import zlib
@@ -112,6 +113,7 @@ def _workers() -> Iterator[Compiler]:
 
 def _serve() -> None:
     """Compiles what comes in, until the caller goes."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the caller is killed, end without a traceback.
     with os.fdopen(0, "rb") as requests, os.fdopen(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # What the compiler prints must not get among the results.
         while requests.peek(1):

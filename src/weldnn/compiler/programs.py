@@ -1,7 +1,6 @@
 """A network's programs, one for each input shape, in a bounded cache."""
 
 import math
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -45,8 +44,9 @@ class Programs:
             entry = self._prepared[key] = self._build(shapes, (), tune)
             self._listed.append(Prepared(shapes, tune, None if entry.is_question else entry.program))
 
-    def adopt(self, shapes: Mapping[str, Shape], program: Program, tuned: bool) -> None:
-        """Keeps a program that is made already."""
+    def adopt(self, shapes: Mapping[str, Shape], restore: Callable[[], Program], tuned: bool) -> None:
+        """Keeps a program that needs no planning."""
+        program = _made(restore)
         self._prepared[tuple(shapes.values())] = _Entry(program, False)
         self._listed.append(Prepared(shapes, tuned, program))
 
@@ -106,8 +106,11 @@ class Programs:
             graph, is_question = specialize(self._graph(), shapes, answers), False
         except Question as question:
             graph, is_question = question.graph, True
-        try:
-            return _Entry(self.backend.prepare(graph, tune), is_question)
-        except DeviceError as error:
-            traceback.clear_frames(error.__traceback__)  # Or whoever holds the error holds what was allocated so far.
-            raise
+        return _Entry(_made(lambda: self.backend.prepare(graph, tune)), is_question)
+
+
+def _made(make: Callable[[], Program]) -> Program:
+    try:
+        return make()
+    except DeviceError as error:  # Through its traceback, whoever holds the error would hold what was allocated so far.
+        raise error.with_traceback(None) from None

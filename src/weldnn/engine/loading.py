@@ -1,5 +1,6 @@
 """`load` for a saved engine."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -62,7 +63,7 @@ def load_engine(
         for key, entry in dict(zip(keys, wanted, strict=True)).items():
             found = saved.get(key)
             if found and found.plan and (found.tuned or not tune):
-                net._programs.adopt(entry, backend.restore(found.plan), found.tuned)
+                net._programs.adopt(entry, functools.partial(backend.restore, found.plan), found.tuned)
             else:
                 net._programs.prepare(entry, tune)
     engine.reader.kept.clear()

@@ -92,7 +92,8 @@ class _Loan:
         self.address, self._block, self._returned = block.address, block, returned
 
     def __del__(self) -> None:
-        self._returned.append(self._block)
+        if hasattr(self, "_returned"):  # Ctrl-C may have cut `__init__` short.
+            self._returned.append(self._block)
 
 
 class DevicePool:

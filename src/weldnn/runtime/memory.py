@@ -122,7 +122,8 @@ class _Loan:
         self.__array_interface__ = block.bytes.__array_interface__
 
     def __del__(self) -> None:
-        self._free.append(self._block)
+        if hasattr(self, "_free"):  # Ctrl-C may have cut `__init__` short.
+            self._free.append(self._block)
 
 
 class ResultPool:

@@ -1,0 +1,54 @@
+import gc
+
+import pytest
+
+import weldnn
+from tests.cli.conftest import command, x  # noqa: F401
+from tests.production.support import mixer
+
+
+@pytest.fixture
+def net(fast_device):
+    with weldnn.load(mixer(), device=fast_device) as net:
+        yield net
+
+
+@pytest.fixture
+def gpu_net(cuda):
+    with weldnn.load(mixer(), device=cuda) as net:
+        yield net
+
+
+@pytest.fixture
+def held(cuda, monkeypatch):
+    """What weldnn has taken from the driver and not given back. Other processes on the GPU do not disturb it."""
+    from cuda.bindings import driver
+
+    gc.collect()
+    live = set()
+
+    def watch(take_name, give_name):
+        take, give = getattr(driver, take_name), getattr(driver, give_name)
+
+        def taking(*arguments):
+            result = take(*arguments)
+            if not result[0]:
+                live.add((take_name, int(result[1] if len(result) > 1 else arguments[0])))
+            return result
+
+        def giving(handle):
+            result = give(handle)
+            if not result[0]:
+                live.discard((take_name, int(handle)))
+            return result
+
+        monkeypatch.setattr(driver, take_name, taking)
+        monkeypatch.setattr(driver, give_name, giving)
+
+    watch("cuMemAlloc", "cuMemFree")
+    watch("cuMemHostRegister", "cuMemHostUnregister")
+    watch("cuModuleLoadData", "cuModuleUnload")
+    watch("cuGraphInstantiate", "cuGraphExecDestroy")
+    gc.disable()  # Memory must come back at once, and not when cycles are next collected.
+    yield live
+    gc.enable()
