@@ -26,7 +26,7 @@ ATTENTIONS = {"vit": 2, "vit_torchvision": 2, "swin": 4, "swin_torchvision": 4, 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """Gives an export's path and input. If WELDNN_TEST_EXPORTS names a folder, exports are kept there and used again."""
+    """Gives an export's path and input. If WELDNN_TEST_EXPORTS names a folder, exports are kept there for reuse."""
     folder = Path(os.environ["WELDNN_TEST_EXPORTS"])
     folder = folder if folder.is_dir() else tmp_path_factory.mktemp("exports")
 

@@ -1,6 +1,7 @@
 """Rewrites that turn what has no kernel of its own into what has."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from weldnn.graph.ops.shape import Pad
 from weldnn.graph.types import FLOAT32, INT32
 from weldnn.graph.window import Window
 from weldnn.passes.rewrite import Rewriter
+
+T = TypeVar("T")
 
 MOST_PADDED_TAPS = 31
 """The convolution kernel keeps one bit for each tap along each axis, to say whether it falls in the padding."""
@@ -98,7 +101,7 @@ def padding_by_table(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | 
 
 
 def whole_plane_pool(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, MaxPool | AveragePool) or getattr(op, "indices", ""):
+    if not isinstance(op, MaxPool | AveragePool) or (isinstance(op, MaxPool) and op.indices):
         return None
     window = op.window
     if (
@@ -117,18 +120,14 @@ def large_max_pool(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | No
         return None
     x, window = inputs[0], op.window
     for axis in range(x.rank - 2):
-        fields = (
-            (window.size, 1),
-            (window.strides, 1),
-            (window.dilations, 1),
-            (window.pads, (0, 0)),
-            (window.overhang, 0),
-        )
-        size, strides, dilations, pads, overhang = (
-            tuple(n if i == axis else neutral for i, n in enumerate(values)) for values, neutral in fields
-        )
+        size, strides, dilations = (_only(axis, n, 1) for n in (window.size, window.strides, window.dilations))
+        pads, overhang = _only(axis, window.pads, (0, 0)), _only(axis, window.overhang, 0)
         x = b.apply(MaxPool(Window(size, strides, dilations, pads, overhang=overhang)), x)
     return x
+
+
+def _only(axis: int, values: tuple[T, ...], neutral: T) -> tuple[T, ...]:
+    return tuple(value if i == axis else neutral for i, value in enumerate(values))
 
 
 def _fits_in_registers(op: AlongAxes, x: Value) -> bool:
