@@ -68,7 +68,7 @@ def test_a_segmenter_writes_its_mask(run):
     (record,) = run("brightest.onnx noise.png --json -o out").records
     np.testing.assert_array_equal(Image.open("out/noise.png.mask.png"), picture.argmax(2))
     assert {s["class"]: s["pixels"] for s in record["segments"]} == dict(enumerate(np.bincount(picture.argmax(2).flat)))
-    np.testing.assert_array_equal((Image.open("out/noise.png") != picture).any(2), picture.argmax(2) > 0)
+    np.testing.assert_array_equal((np.asarray(Image.open("out/noise.png")) != picture).any(2), picture.argmax(2) > 0)
 
 
 def test_bad_files_are_reported_and_the_rest_go_on(run):

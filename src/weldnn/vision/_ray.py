@@ -14,8 +14,6 @@ from weldnn.vision._pipeline import Pipeline, whole_number
 
 _MOST_PHOTOS = 256
 """In one task, which is what a worker's death makes another do again."""
-_MOST_RETRIES = 8
-"""Of one task, or a file that kills every worker would keep the job going for ever."""
 
 
 def on_ray(
@@ -32,7 +30,7 @@ def on_ray(
         make: Each worker calls it once, for its own `Classifier`, `Detector` or `Segmenter`.
         inputs: Photos, videos and folders, at paths that every worker can read.
         address: A Ray cluster. Without one, the Ray that this process has joined, or else a new local one.
-        workers: By default one for each GPU or, without GPUs, for each CPU.
+        workers: By default one for each GPU or, without GPUs, for each CPU but one.
         gpus: How much of a GPU each worker takes. By default 1, if the cluster has any.
     """
     if isinstance(make, Pipeline) or not callable(make):
@@ -56,6 +54,8 @@ def dataset(
     room = int(min(resources.get("CPU", 0), resources.get("GPU", 0) / gpus if gpus else float("inf")))
     if not room:
         raise DeviceError(f"Ray has no room for a worker with a CPU and {gpus:g} GPUs")
+    if workers is None and not quiet:  # Writing the rows needs a CPU too.
+        workers = max(1, int(resources["CPU"]) - 1)
     workers = min(room if workers is None else whole_number(workers, "workers"), room, len(files))
     tasks = _tasks(files, min(_MOST_PHOTOS, -(-len(files) // (4 * workers))))
     source = ray.data.from_items([{"files": task} for task in tasks], override_num_blocks=len(tasks))
@@ -68,8 +68,6 @@ def dataset(
         compute=ray.data.ActorPoolStrategy(size=workers),
         num_cpus=1,
         num_gpus=gpus,
-        max_restarts=-1,
-        max_task_retries=_MOST_RETRIES,
     )
 
 
