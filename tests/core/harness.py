@@ -114,10 +114,11 @@ def across_precisions(names):
 class Forced:
     """A case lowered for a real GPU, to be run with chosen configurations, in the interpreter too."""
 
-    def __init__(self, case, device, precision="fp32"):
+    def __init__(self, case, device, precision="fp32", **smaller):
+        """`smaller` has fields of `Target`, to reach with small tensors what only large ones would."""
         self.case, self.precision = case, precision
         self.backend = open_backend(device, Options(precision)) if device == "cuda" else None
-        self.target = self.backend.residents.target if self.backend else Target()
+        self.target = replace(self.backend.residents.target if self.backend else Target(), **smaller)
         self.lowered = case.lower(precision, self.target)
 
     def task(self, kind):

@@ -41,6 +41,7 @@ SAMPLES = {
     "reduce": ("reduce", lambda t: t.reduce(t.x(2, 100_000), "sum", [1]), "fp32", None),
     "arg_extreme": ("arg_extreme", ALONE["argmin of integers"], "fp32", None),
     "moments": ("moments", lambda t: t.mvn(t.x(1, 2, 300, 300)), "fp32", None),
+    "sweeps": ("sweeps", lambda t: t.mvn(t.x(4, 64, 64, 64)), "fp32", None),
     "resample": ("resample", ALONE["constant padding"], "fp32", None),
     "rowwise": ("rowwise", ALONE["softmax"], "fp32", None),
     "unpool_windows": ("unpool_windows", ALONE["unpool any indices"], "fp32", None),

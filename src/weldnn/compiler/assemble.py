@@ -147,10 +147,11 @@ class Encoding:
             case c.Fault(reason):
                 self.arguments.append(p.FaultFlag(self._assembly.fault(f"{self._work.where}: {reason}")))
                 return Variable("*i32", 4)
-            case c.Boxes(tensor, shape, strides, box):
+            case c.Boxes(tensor, shape, strides, box, steps):
                 self.reads.append(tensor)
-                self.arguments.append(p.Descriptor(self._address(tensor), stored_as(tensor.element), shape, strides))
-                return Variable(f"tensordesc<{stored_as(tensor.element)}{list(box)}>")
+                element = stored_as(tensor.element)
+                self.arguments.append(p.Descriptor(self._address(tensor), element, shape, strides, steps))
+                return Variable(f"tensordesc<{element}{list(box)}>")
         assert argument is None or isinstance(argument, bool | int | float | str), f"{argument!r} is not an argument"
         return Fixed(argument)
 

@@ -62,8 +62,8 @@ class InterpretedProgram:
         match argument:
             case Pointer(buffer, offset):
                 return self._buffers[buffer].ctypes.data + offset
-            case Descriptor(pointer, _, shape, strides):
-                return self._value(launch, pointer), shape, strides
+            case Descriptor(pointer, _, shape, strides, steps):
+                return self._value(launch, pointer), shape, strides, steps
             case Scalar(_, value):
                 return value
             case FaultFlag(index):

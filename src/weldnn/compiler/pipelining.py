@@ -1,5 +1,8 @@
-"""A normalisation reads its input twice. One too large for the L2 cache goes a few pictures at a time, so that the
-second reading finds them there."""
+"""A normalisation reads its input twice, and the second reading should find it in the L2 cache.
+
+Where there are many groups, each in one piece of memory, a program does both readings of one. Otherwise an input that
+is too large for the cache goes a few pictures at a time.
+"""
 
 from dataclasses import replace
 
@@ -9,18 +12,19 @@ from weldnn.kernels.access import Epilogue, Frame, Reader
 from weldnn.kernels.call import Target, cdiv
 from weldnn.kernels.pointwise import Pointwise
 from weldnn.kernels.reduce import Reduction
+from weldnn.kernels.sweeps import Sweeps
 from weldnn.kernels.tensor import Contents, Tensor
 
 SHARES = 6
 """A piece is at most this fraction of the cache, which also holds the other pieces in flight and their results."""
 
-IN_FLIGHT = 3
+IN_FLIGHT = 4
 
 
 def pipeline_normalizations(works: list[Work], target: Target) -> list[Work]:
     result: list[Work] = []
     for work in works:
-        pieces = _pieces(result[-1], work, target) if result else None
+        pieces = _rearranged(result[-1], work, target) if result else None
         if pieces:
             result[-1:] = pieces
         else:
@@ -28,26 +32,40 @@ def pipeline_normalizations(works: list[Work], target: Target) -> list[Work]:
     return result
 
 
-def _pieces(first: Work, second: Work, target: Target) -> list[Work] | None:
+def _rearranged(first: Work, second: Work, target: Target) -> list[Work] | None:
     moments, apply = first.task, second.task
     if not (isinstance(moments, Reduction) and isinstance(moments.kind, Normalize) and isinstance(apply, Pointwise)):
         return None
-    x, batch = moments.x.tensor, moments.x.frame.shape[0]
-    step = target.cache * batch // (SHARES * x.nbytes)
+    x, frame = moments.x.tensor, moments.x.frame
     tensors = [x, *moments.out.tensors, *apply.out.tensors]
-    apart = 0 not in moments.kind.axes and apply.out.frame.shape == x.shape and all(t.layout.simple for t in tensors)
-    if not (apart and x in apply.out.tensors and x.nbytes > target.cache and step):
+    if not (apply.out.frame.shape == x.shape and x in apply.out.tensors and all(t.layout.simple for t in tensors)):
+        return None
+    out = replace(apply.out, streaming=x.nbytes > target.cache)
+    if _sweepable(moments.x, out, target):
+        sweeps = Sweeps(moments.kind, moments.x, moments.out, replace(out, frame=frame))
+        names = tuple(dict.fromkeys(first.names + second.names))
+        return [replace(second, task=sweeps, names=names, label=f"{first.label}, {second.label}")]
+    batch = x.shape[0]
+    step = target.cache * batch // (SHARES * x.nbytes)
+    if 0 in moments.kind.axes or not (out.streaming and step):
         return None
     works, step = list[Work](), cdiv(batch, cdiv(batch, step))
+    results = [tensor for _, tensor in moments.out.outputs + out.outputs]
     for start in range(0, batch, step):
-        piece = _Piece(
-            range(start, min(start + step, batch)), [t for task in (moments, apply) for _, t in task.out.outputs]
-        )
-        reader = Reader(piece.tensor(x, moments.x.frame), piece.frame(moments.x.frame))
+        piece = _Piece(range(start, min(start + step, batch)), results)
+        reader = Reader(piece.tensor(x, frame), piece.frame(frame))
         behind = 2 * IN_FLIGHT - 1 if len(works) >= 2 * IN_FLIGHT else 0
         works.append(replace(first, task=Reduction(moments.kind, reader, piece.epilogue(moments.out)), behind=behind))
-        works.append(replace(second, task=Pointwise(piece.epilogue(apply.out))))
+        works.append(replace(second, task=Pointwise(piece.epilogue(out))))
     return works
+
+
+def _sweepable(x: Reader, out: Epilogue, target: Target) -> bool:
+    frame = x.frame
+    along = (frame.modes(tensor.layout)[1] for tensor in out.tensors)
+    adjacent = all(modes[-1].stride <= 1 for modes in along if modes) and not any(t.lanes for t in out.tensors)
+    cached = 2 * target.processors * x.tensor.nbytes <= target.cache * frame.height
+    return adjacent and cached and frame.height >= target.processors
 
 
 class _Piece:

@@ -162,8 +162,19 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return FunctionRewriter(function).rewrite_ast()
 
 
+def _take_steps(descriptor: Any, steps: Sequence[int]) -> None:
+    """Triton does not know that the copy engine can skip elements."""
+    every, picks = descriptor.materialize_pointers, tuple(slice(None, None, step) for step in steps)
+    descriptor.block_shape = [n * step for n, step in zip(descriptor.block_shape, steps, strict=True)]
+
+    def picked(cells: Any) -> Any:
+        return cells[picks] if isinstance(cells, np.ndarray) else type(cells)(cells.data[picks], cells.dtype)
+
+    descriptor.materialize_pointers = lambda offsets: tuple(map(picked, every(offsets)))
+
+
 def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> None:
-    """Runs a launch inside `interpreting`. A pointer is a host address; a descriptor adds shape and strides."""
+    """Runs a launch inside `interpreting`. A pointer is a host address; a descriptor adds its geometry."""
     from triton.runtime import interpreter
 
     def tensor(type: str, value: Any) -> tl.tensor:
@@ -176,13 +187,16 @@ def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> Non
             return _constant(kernel, parameter)
         value = next(remaining)
         if found := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", parameter.type):
-            address, shape, strides = value
-            return interpreter.interpreter_semantic.make_tensor_descriptor(
+            address, shape, strides, steps = value
+            descriptor = interpreter.interpreter_semantic.make_tensor_descriptor(
                 tensor("*" + found[1], address),
                 [tensor("i32", n) for n in shape],
                 [*(tensor("i64", n) for n in strides[:-1]), tl.constexpr(1)],
                 [tl.constexpr(int(n)) for n in found[2].split(",")],
             )
+            if steps:
+                _take_steps(descriptor.handle, steps)
+            return descriptor
         assert parameter.multiple == 1 or value % parameter.multiple == 0, f"{kernel.name}: a promise is broken"
         return tensor(parameter.type, value)
 

@@ -72,6 +72,8 @@ class Epilogue:
     steps: tuple[Step, ...]
     outputs: tuple[tuple[int, Tensor], ...]
     """A register and where it goes."""
+    streaming: bool = False
+    """Whether tensors of the frame's shape, once read or written, are the first to leave the L2 cache."""
 
     @property
     def width(self) -> int:

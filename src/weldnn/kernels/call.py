@@ -84,6 +84,8 @@ class Boxes:
     shape: Shape
     strides: Shape
     box: Shape
+    steps: Shape = ()
+    """If given, a box takes every so many elements along each axis."""
 
 
 @dataclass(frozen=True)

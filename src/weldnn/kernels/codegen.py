@@ -66,7 +66,7 @@ class Code:
         rows, columns = self._offsets(tensor, epilogue.frame)
         terms = [f"({term})" for term in (rows, columns) if term] or ["tl.zeros((1, 1), tl.int32)"]
         masks = ["rows"] * bool(rows) + [self._column_mask(tensor, epilogue)] * bool(columns)
-        return f"tl.load({' + '.join([self._item(tensor), *terms])}, {' & '.join(masks) or None})"
+        return f"tl.load({' + '.join([self._item(tensor), *terms])}, {' & '.join(masks) or None}{_eviction(tensor, epilogue)})"
 
     def _store(self, value: str, tensor: Tensor, epilogue: Epilogue) -> str:
         rows, columns = self._offsets(tensor, epilogue.frame)
@@ -76,7 +76,8 @@ class Code:
         if tensor.element in FLOATS:
             value = f"narrow({value}, {tensor.element!r})"
         address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + ({columns or '0 * c'})"
-        return f"tl.store({address}, {value}, rows & {self._column_mask(tensor, epilogue)})"
+        mask = f"rows & {self._column_mask(tensor, epilogue)}"
+        return f"tl.store({address}, {value}, {mask}{_eviction(tensor, epilogue)})"
 
     def _column_mask(self, tensor: Tensor, epilogue: Epilogue) -> str:
         frame = epilogue.frame
@@ -104,6 +105,11 @@ class Code:
 
     def _function(self, signature: str, lines: list[str]) -> None:
         self.source += f"\n@triton.jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _eviction(tensor: Tensor, epilogue: Epilogue) -> str:
+    whole = tensor.nbytes >= epilogue.frame.height * epilogue.frame.width
+    return ", eviction_policy='evict_first'" if epilogue.streaming and whole else ""
 
 
 def _unpacked(loaded: str, element: str) -> str:

@@ -10,6 +10,7 @@ which is slower and, in release 3.6, gives results that change from run to run.
 
 import itertools
 import math
+import operator
 from typing import NamedTuple
 
 import triton
@@ -22,11 +23,15 @@ from weldnn.kernels.intrinsics import BACKWARDS, dot, prefetch, release, wait
 from weldnn.kernels.tensor import Tensor
 from weldnn.kernels.window import shifts
 
+_LONGEST_SIDE, _LONGEST_STEP = 256, 8
+"""The engine's limits on a box, counting the pixels that it skips."""
+
 
 class Reach(NamedTuple):
     pad: Size | int
     dilation: Size | int
     taps: int
+    step: int = 1
 
 
 class Part(NamedTuple):
@@ -66,7 +71,8 @@ def _accumulate(
         for j in tl.static_range(len(corners)):
             at: tl.tuple = ()
             for i in tl.static_range(len(places)):
-                at = at + (corners[j][i] + places[i] * source.axes[i].dilation - source.axes[i].pad,)
+                start = corners[j][i] * source.axes[i].step
+                at = at + (start + places[i] * source.axes[i].dilation - source.axes[i].pad,)
             pixels = pixels + (source.x[j].load(at + (channel,)),)
         # Past the last channel the input reads as zeros, so it does no harm that the weights run into the next tap.
         filters = source.w.load([n, tap * source.channels + channel])
@@ -176,14 +182,22 @@ def parts_of(box: tuple[int, ...]) -> tuple[Part, ...]:
     return tuple(Part(start, part, math.prod(part)) for start, part in spans)
 
 
+def _steps(operand: Operand) -> tuple[int, ...]:
+    """The strides at which the engine skips pixels. One with no tap or padding between them goes into the pitch."""
+    axes = zip(operand.window.strides, operand.window.size, operand.window.pads, strict=True)
+    return (1, *(stride if taps > 1 or any(pads) else 1 for stride, taps, pads in axes))
+
+
+def fits(problem: ConvProblem, box: tuple[int, ...]) -> bool:
+    spans = (map(operator.mul, parts_of(box)[0].box, _steps(operand)) for operand in problem.operands)
+    return max(map(max, spans)) <= _LONGEST_SIDE
+
+
 def suits(problem: ConvProblem) -> bool:
     def operand_suits(operand: Operand) -> bool:
         aligned = operand.x.layout.alignment(1) == 8 and operand.channels % 8 == 0
-        steps = zip(operand.window.strides, operand.window.size, operand.window.pads, strict=True)
-        # A stride can be folded into the descriptor only where no tap or padding lies between the pixels read.
-        dense = all(stride == 1 or (taps == 1 and not any(pads)) for stride, taps, pads in steps)
         strided = all(stride > 0 for stride, n in zip(operand.x.layout.strides, operand.x.shape, strict=True) if n > 1)
-        return aligned and dense and strided and operand.channels >= 16
+        return aligned and strided and operand.channels >= 16 and max(_steps(operand)) <= _LONGEST_STEP
 
     tensors = [*problem.out.tensors, *(operand.x for operand in problem.operands)]
     small = all(tensor.storage.nbytes < 1 << 31 for tensor in tensors)
@@ -200,19 +214,20 @@ def sizes(problem: ConvProblem) -> tuple[int, ...]:
 
 def _source(operand: Operand, config: ConvConfig, pixels: int) -> Source:
     x, w, window = operand.x, operand.w, operand.window
-    axes = [Reach(0, 1, 1)]
+    axes, steps = [Reach(0, 1, 1)], _steps(operand)
     if len(config.box) == 1:
         shape, strides = [pixels], [operand.pixel_pitch or 0]
     else:
-        steps = (1, *window.strides)
-        shape = [cdiv(n, step) for n, step in zip((x.shape[0], *x.shape[2:]), steps, strict=True)]
+        folded = [stride // step for stride, step in zip((1, *window.strides), steps, strict=True)]
+        shape = [cdiv(n, step) for n, step in zip((x.shape[0], *x.shape[2:]), folded, strict=True)]
         pitches = (x.layout.strides[0], *x.layout.strides[2:])
-        strides = [pitch * step or operand.channels for pitch, step in zip(pitches, steps, strict=True)]
-        reaches = zip(window.pads, window.dilations, window.size, strict=True)
-        axes += [Reach(Size(pads[0]), Size(dilation), taps) for pads, dilation, taps in reaches]
+        strides = [pitch * step or operand.channels for pitch, step in zip(pitches, folded, strict=True)]
+        reaches = zip(window.pads, window.dilations, window.size, steps[1:], strict=True)
+        axes += [Reach(Size(pads[0]), Size(dilation), taps, step) for pads, dilation, taps, step in reaches]
+    steps = (*steps, 1) if max(steps) > 1 else ()
     return Source(
         x=tuple(
-            Boxes(x, (*shape, operand.channels), (*strides, 1), (*part.box, config.depth))
+            Boxes(x, (*shape, operand.channels), (*strides, 1), (*part.box, config.depth), steps)
             for part in parts_of(config.box)
         ),
         w=Boxes(w, (w.shape[0], operand.depth), (operand.depth, 1), (config.columns, config.depth)),

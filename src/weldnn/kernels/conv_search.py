@@ -135,7 +135,10 @@ def _box_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> It
     if config.split > 1 or config.rows < 48 or (config.columns < 64 and (len(sizes) > 1 or config.turned)):
         return
     depth = min(config.depth, power_of_two(max(operand.channels for operand in problem.operands)))
-    yield (boxed := config._replace(box=_box(sizes, config.rows), depth=depth))
+    boxed = config._replace(box=_box(sizes, config.rows), depth=depth)
+    if not conv_boxes.fits(problem, boxed.box):
+        return
+    yield boxed
     # In a loop over tiles, the assembler makes two products a step wait for each other.
     single = len(problem.operands) == len(conv_boxes.parts_of(boxed.box)) == 1
     if single and _programs(problem, boxed) > 2 * target.processors:
@@ -172,7 +175,7 @@ def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
         for config in _pointer_configs(problem, target, _UNEVEN_TILES):
             uneven += _box_configs(problem, config._replace(turned=True), target)
     best = ranked(pointers + boxes)[:RANKED]
-    variants = [config._replace(early=not config.early) for config in best[:2]]
+    variants = [config._replace(early=not config.early) for config in [c for c in best if not c.resident][:2]]
     limit = 1.1 * _estimate(problem, best[0], target)
     variants += [config for config in ranked(uneven)[:4] if _estimate(problem, config, target) < limit]
     variants += [c._replace(turned=True) for c in pointers[:4] if (c.rows, c.columns, c.split) == (128, 64, 1)][:1]

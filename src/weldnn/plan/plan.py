@@ -45,6 +45,8 @@ class Descriptor:
     element: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    steps: tuple[int, ...] = ()
+    """If given, a box takes every so many elements along each axis."""
 
 
 @dataclass(frozen=True)

@@ -32,15 +32,15 @@ class Function:
 
 
 def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequence[int]) -> bytes:
-    size = ELEMENT_BYTES[descriptor.element]
+    size, steps = ELEMENT_BYTES[descriptor.element], (descriptor.steps or (1,) * len(box))[::-1]
     encoded = cu.cuTensorMapEncodeTiled(
         getattr(cu.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + _MAP_TYPES[descriptor.element]),
         len(box),
         address,
         [cu.cuuint64_t(n) for n in descriptor.shape[::-1]],
         [cu.cuuint64_t(stride * size) for stride in descriptor.strides[-2::-1]],
-        [cu.cuuint32_t(n) for n in box[::-1]],
-        [cu.cuuint32_t(1) for _ in box],
+        [cu.cuuint32_t(n * step) for n, step in zip(box[::-1], steps, strict=True)],
+        [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle(swizzle),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -28,6 +28,8 @@ def residual(x, w, y, **attributes):
 CONVS = CASES | {
     "residual": residual((2, 40, 7, 9), (44, 40, 3, 3), (2, 44, 7, 9), padding=1),
     "residual 1x1": residual((3, 96, 7, 9), (40, 96, 1, 1), (3, 40, 7, 9)),
+    "strided": residual((2, 40, 13, 18), (44, 40, 3, 4), (2, 44, 7, 6), stride=(2, 3), padding=1),
+    "strided 3-D": residual((1, 16, 5, 7, 9), (16, 16, 1, 1, 3), (1, 16, 3, 5, 4), stride=2, padding=[0, 1, 0]),
     "residual 3-D": residual((1, 16, 3, 5, 6), (16, 16, 2, 1, 3), (1, 16, 2, 5, 6), padding=[0, 0, 1]),
 }
 SMALL, LARGE, BOXED = ConvConfig(32, 32, 32, 4, 3), ConvConfig(64, 32, 32, 4, 3), ConvConfig(64, 64, 32, 4, 3)
@@ -50,6 +52,9 @@ HAND_MADE = [
     ("asymmetric dilated", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
     ("projection shortcut", "fp16", BOXED._replace(box=(2, 4, 8), depth=16)),
     ("transposed", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
+    ("strided", "fp16", BOXED._replace(box=(2, 4, 8))),
+    ("strided", "tf32", BOXED._replace(rows=96, box=(1, 12, 8))),
+    ("strided 3-D", "fp16", BOXED._replace(box=(1, 4, 4, 4), depth=16, resident=2)),
     ("residual", "fp16", BOXED._replace(rows=80, box=(2, 8, 5))),
     ("residual", "fp16", BOXED._replace(rows=96, box=(1, 6, 16), early=True, resident=2)),
     ("residual 1x1", "tf32", BOXED._replace(rows=160, box=(160,), turned=True)),
