@@ -78,9 +78,17 @@ def median_seconds(function, runs):
 
 
 def measure(case):
-    """The figures, and the outputs in the usual layout."""
+    """The figures, and the outputs in the usual layout. MVN gets the better of both layouts, as peers do."""
     recipe = case.recipe()
-    graph, feeds = graph_of(recipe, case.is_operator), feeds_of(recipe, case.is_operator)
+    if not case.is_operator:
+        return _measure(case, recipe, False)
+    results = [_measure(case, recipe, layout) for layout in ((True, False) if "mvn" in case.name else (True,))]
+    figures, outputs = min(results, key=lambda result: result[0]["seconds"])
+    return figures | {"channels_last": results[0][0]["seconds"]}, outputs
+
+
+def _measure(case, recipe, channels_last):
+    graph, feeds = graph_of(recipe, channels_last), feeds_of(recipe, channels_last)
     figures = {}
     if not case.is_operator:
         with weldnn.load(graph, device="cuda", precision=case.precision) as net:
@@ -100,4 +108,4 @@ def measure(case):
         }
         if not case.is_operator:
             figures["host_to_host"] = median_seconds(lambda: net.run(feeds), 30)
-    return figures, [np.moveaxis(y, -1, 1) if case.is_operator else y for y in outputs]
+    return figures, [np.moveaxis(y, -1, 1) if channels_last else y for y in outputs]

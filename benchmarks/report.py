@@ -90,7 +90,7 @@ def tables(results):
         text += "\n## Costs and errors\n\n" + _table(whole, costs)
     if operators:
         text += "\n## Memory-bound operators\n\n16×64×256×256 in fp16. GPU time in milliseconds.\n\n"
-        text += _table(operators, times | gain | limit)
+        text += _table(operators, times | gain | limit | {"weldnn, channels last": _time("channels_last")})
     return text
 
 

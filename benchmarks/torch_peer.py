@@ -76,13 +76,13 @@ class Network(torch.nn.Module):
     def __init__(self, recipe, dtype, channels_last):
         super().__init__()
         self.recipe, self.inputs = recipe, [_on_gpu(x, dtype, channels_last) for x in recipe.inputs]
-        self.weights = torch.nn.ModuleList(
-            torch.nn.ParameterList(torch.nn.Parameter(_on_gpu(w, dtype, channels_last), False) for w in layer.weights)
-            for layer in recipe.layers
-        )
+        self.names = [[f"w{i}_{j}" for j in range(len(layer.weights))] for i, layer in enumerate(recipe.layers)]
+        for names, layer in zip(self.names, recipe.layers, strict=True):
+            for name, w in zip(names, layer.weights, strict=True):
+                self.register_parameter(name, torch.nn.Parameter(_on_gpu(w, dtype, channels_last), False))
 
     def forward(self, *inputs):
-        return self.recipe.run(OPERATIONS, inputs, self.weights)
+        return self.recipe.run(OPERATIONS, inputs, [[getattr(self, name) for name in own] for own in self.names])
 
     def arrays(self):
         return [y.cpu().numpy() for y in self(*self.inputs)]
