@@ -22,6 +22,8 @@ def photos(run, monkeypatch):
     pytest.importorskip("ray.data")
     monkeypatch.setenv("PYTHONPATH", str(Path(weldnn.__file__).parents[1]), os.pathsep)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Or other tests leave the workers no time.
+    monkeypatch.setenv("RAY_raylet_start_wait_time_s", "120")
     for index, colour in enumerate(models.noise(40, 3)):
         Image.fromarray(models.plain(colour, 20 + index)).save(f"photos/{index:02}.png")
     Path("photos/17.jpg").write_text("no picture")
@@ -55,6 +57,7 @@ def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().__call__(pictures)
 
+    expected = run("colours.onnx --json", tmp_path / "photos").records
     try:
         dataset = on_ray(lambda: Doomed(tmp_path / "colours.onnx", device="cpu"), "photos", workers=1, gpus=0)
         dataset.write_json(str(tmp_path / "results"))
@@ -65,7 +68,6 @@ def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path
     finally:
         ray.shutdown()
     rows = [json.loads(line) for path in Path("results").iterdir() for line in path.read_text().splitlines()]
-    expected = run("colours.onnx --json", tmp_path / "photos").records
     assert Path("killed").exists() and len(expected) == 44
     assert sorted(models.without_nulls(rows), key=lambda row: row["input"]) == sorted(
         expected, key=lambda row: row["input"]

@@ -26,9 +26,15 @@ def reporting(files: int, as_json: bool, results: Path | None) -> Iterator[Calla
     """Gives the function that takes each record, and says whether it is a result and not a fault."""
     with contextlib.ExitStack() as stack:
         sinks: list[Sink] = [stack.enter_context(_file(results))] if results else []
+        progress, out = stack.enter_context(_progress(files)), sys.stdout
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its notices there.
         if as_json or not results:
-            sinks.append((lambda record: print(json.dumps(record), flush=True)) if as_json else _show)
-        sinks.append(stack.enter_context(_progress(files)))
+            sinks.append(
+                lambda record: print(
+                    json.dumps(record) + "\n" if as_json else _lines(record), end="", file=out, flush=True
+                )
+            )
+        sinks.append(progress)
 
         def report(record: Record) -> bool:
             if "error" in record:
@@ -93,13 +99,13 @@ def _progress(files: int) -> Iterator[Sink]:
         yield advance
 
 
-def _show(record: Record) -> None:
+def _lines(record: Record) -> str:
     if "error" in record:
-        return
+        return ""
     name = record["input"] + (f", frame {record['frame']}" if "frame" in record else "")
     saved = f", saved as {record['saved']}" if "saved" in record and not record.get("frame") else ""
     found = record.get("detections") or record.get("classes") or record.get("segments")
-    print(f"{name} on {record['device']}{saved}{'' if found else ': nothing found'}", flush=True)
+    lines = [f"{name} on {record['device']}{saved}{'' if found else ': nothing found'}"]
     width = max((len(entry["label"]) for entry in found or ()), default=0)
     for entry in found or ():
         if "pixels" in entry:
@@ -107,4 +113,5 @@ def _show(record: Record) -> None:
         else:
             figures = "  nan" if entry["score"] is None else f"{entry['score']:.3f}"
         box = "".join(" nan" if side is None else f" {side:5.0f}" for side in entry.get("box", ()))
-        print(f"  {entry['label']:<{width}}  {figures} {box}".rstrip())
+        lines.append(f"  {entry['label']:<{width}}  {figures} {box}".rstrip())
+    return "\n".join(lines) + "\n"

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -132,8 +131,7 @@ def _from_ray(make: Any, files: list[_job.File], given: dict[str, Any]) -> Itera
     """The records as one process gives them: with the paths as they were typed, and no empty columns."""
     gpus = 0 if make.keywords["device"] in ("cpu", "interpret") else None
     typed = {text(file.path.absolute()): file for file in files}
-    with contextlib.redirect_stdout(sys.stderr):
-        dataset = _ray.dataset(make, files, given.get("ray_address"), given.get("workers"), gpus, quiet=True)
+    dataset = _ray.dataset(make, files, given.get("ray_address"), given.get("workers"), gpus, quiet=True)
     import ray
 
     try:

@@ -17,7 +17,7 @@ from weldnn.net import Net, load
 from weldnn.signature import Through, admit_shapes
 from weldnn.vision._model import Model
 from weldnn.vision._pictures import Picture, pixels
-from weldnn.vision._preprocessing import Prepare, Preprocessing, completed
+from weldnn.vision._preprocessing import Prepare, Preprocessing, completed, stated
 
 Result = TypeVar("Result")
 Part = Sequence[Array]
@@ -61,7 +61,7 @@ class Pipeline(ABC, Generic[Result]):
         size: Any = model.size
         self.preprocessing = replace(completed(given or Preprocessing(), implied), size=size)
         """With every field filled in."""
-        if model.channels == 1 and np.size(self.preprocessing.mean) + np.size(self.preprocessing.std) > 2:
+        if model.channels == 1 and any(np.size(stated(self.preprocessing)[name]) > 1 for name in ("mean", "std")):
             raise InputError("the model takes grey pictures, so mean and std must be one number each")
         # A model that is fixed at one picture takes more only if its graph keeps them apart.
         freed, shapes = admit_shapes(model.graph, {model.input.name: model.shape(whole_number(batch, "batch"))})

@@ -112,13 +112,14 @@ def _connect(address: str | None, **settings: Any) -> Any:
 
     if ray.is_initialized():
         return ray
-    if not address:
-        _start_local(ray, settings)
-        return ray
     try:
-        ray.init(address, **settings)
-    except (ConnectionError, ValueError) as error:
-        raise DeviceError(f"cannot join the Ray cluster at {address}: {error}") from None
+        if address:
+            ray.init(address, **settings)
+        else:
+            _start_local(ray, settings)
+    except Exception as error:  # Ray's time-outs have no class of their own.
+        what = f"join the Ray cluster at {address}" if address else "start a local Ray"
+        raise DeviceError(f"cannot {what}: {error}") from error
     return ray
 
 

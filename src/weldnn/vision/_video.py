@@ -78,7 +78,7 @@ class Writer:
     def write(self, pixels: Array, time: float) -> None:
         with self._reporting():
             if self._container is None:
-                self._open(*pixels.shape[:2], time)
+                self._open(pixels.shape[0], pixels.shape[1], time)
             frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             self._last = max(self._last + 1, round((time - self._start) / _TICK))
             frame.pts, frame.time_base = self._last, _TICK
