@@ -66,7 +66,8 @@ class Code:
         rows, columns = self._offsets(tensor, epilogue.frame)
         terms = [f"({term})" for term in (rows, columns) if term] or ["tl.zeros((1, 1), tl.int32)"]
         masks = ["rows"] * bool(rows) + [self._column_mask(tensor, epilogue)] * bool(columns)
-        return f"tl.load({' + '.join([self._item(tensor), *terms])}, {' & '.join(masks) or None}{_eviction(tensor, epilogue)})"
+        address = " + ".join([self._item(tensor), *terms])
+        return f"tl.load({address}, {' & '.join(masks) or None}{_eviction(tensor, epilogue)})"
 
     def _store(self, value: str, tensor: Tensor, epilogue: Epilogue) -> str:
         rows, columns = self._offsets(tensor, epilogue.frame)

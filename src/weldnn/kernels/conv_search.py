@@ -146,10 +146,10 @@ def _box_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> It
         residual = any(isinstance(x, Tensor) and x.shape == problem.out.frame.shape for x in problem.out.operands)
         looped = boxed._replace(stages=max(boxed.stages, 3), early=boxed.early and not residual)
         area = boxed.rows * boxed.columns
-        if together := min(
-            target.shared_memory // (_shared_bytes(problem, looped) + 2 * area), 2 if area <= 8192 else 1
-        ):
+        if together := min(target.shared_memory // (_shared_bytes(problem, looped) + 2 * area), 1 + (area <= 8192)):
             yield looped._replace(resident=together * target.processors)
+        if together < 2 <= target.shared_memory // (_shared_bytes(problem, looped) + area) and looped.warps == 4:
+            yield looped._replace(resident=2 * target.processors, early=False)  # One stores while the other multiplies.
 
 
 def _overlaps(problem: ConvProblem) -> bool:

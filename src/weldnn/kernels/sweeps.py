@@ -52,7 +52,7 @@ class Sweeps(Task[Config]):
 
     def configs(self, target: Target) -> Sequence[Config]:
         most = max(power_of_two(self.x.frame.width) // 4, 256)
-        widths = dict.fromkeys(min(columns, most) for columns in (4096, 8192, 2048))
+        widths = dict.fromkeys(min(columns, most) for columns in (8192, 4096, 2048))
         return [Config(columns, columns // 256) for columns in widths]
 
     def call(self, config: Config) -> Call:
