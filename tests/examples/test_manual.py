@@ -8,9 +8,12 @@ import numpy as np
 import onnx
 import pytest
 import typer
+from PIL import Image
 
 import weldnn
+from tests.darknet.files import cfg, seeded_weights
 from tests.onnx.models import parse
+from tests.vision.conftest import MODELS as PICTURE_MODELS
 from weldnn import cli
 from weldnn.graph.activations import ACTIVATIONS
 from weldnn.graph.scalar import FUNCTIONS
@@ -19,7 +22,12 @@ from weldnn.runtime.gpu import Gpu
 ROOT = Path(__file__).parents[2]
 MODEL = """g (float[n,3,224,224] x) => (float[n,1,1,1] y) <float[1,3,1,1] w = {1, 2, 3}> {
     features = Conv(x, w)  y = GlobalAveragePool(features) }"""
-DEFINITION = "[net]\nwidth=256\nheight=256\nchannels=3\n[convolutional]\nfilters=16\nsize=3\nactivation=mish\n"
+DEFINITION = cfg(
+    "[convolutional] filters=16 size=3 activation=mish [convolutional] filters=6 size=1 stride=64 activation=linear "
+    "[yolo] mask=0 anchors=40,40 classes=1 num=1",
+    height=256,
+    width=256,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:weldnn runs on the CPU")
 
@@ -43,7 +51,14 @@ def files(tmp_path, monkeypatch):
     monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     onnx.save(parse(MODEL), "model.onnx")
-    Path("yolov4.cfg").write_text(DEFINITION)
+    Path("yolov4.cfg").write_bytes(DEFINITION)
+    Path("yolov4.weights").write_bytes(seeded_weights(DEFINITION))
+    Path("coco.names").write_text("dog\n")
+    onnx.save(parse(PICTURE_MODELS["colours"]), "classifier.onnx")
+    onnx.save(parse(PICTURE_MODELS["brightest"]), "segmenter.onnx")
+    Path("photos").mkdir()
+    for name in "dog.jpg", "cat.png", "photos/bird.png":
+        Image.new("RGB", (64, 48), "brown").save(name)
     np.save("x.npy", np.ones((1, 3, 224, 224)))
     np.savez("z.npz", x=np.ones((2, 3, 224, 224)))
 
@@ -54,6 +69,14 @@ def test_python_examples(files, page):
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), names)
     assert isinstance(names["net"], weldnn.Net)
+
+
+def test_picture_examples(files):
+    """The last one needs Ray, and runs among its tests."""
+    names = {}
+    for block in blocks("docs/vision.md", "python")[:-1]:
+        exec(compile(block, "docs/vision.md", "exec"), names)
+    assert names["mask"].shape == (48, 64) and len(names["best"].labels) == 3
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/command.md"])

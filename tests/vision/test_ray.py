@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import weldnn
+from tests.examples.test_manual import blocks
 from tests.vision import models
 from weldnn.vision import Classifier, on_ray
 
@@ -49,6 +50,7 @@ def test_the_command_gives_the_results_of_one_process(run, photos):
 
 def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path):
     import ray
+    from pyarrow import parquet
 
     class Doomed(Classifier):
         def __call__(self, pictures):
@@ -60,14 +62,17 @@ def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path
     expected = run("colours.onnx --json", tmp_path / "photos").records
     try:
         dataset = on_ray(lambda: Doomed(tmp_path / "colours.onnx", device="cpu"), "photos", workers=1, gpus=0)
-        dataset.write_json(str(tmp_path / "results"))
+        dataset.write_json(str(tmp_path / "lines"))
+        os.link("colours.onnx", "classifier.onnx")
+        exec(blocks("docs/vision.md", "python")[-1], {"Classifier": Classifier})
         # A local Ray keeps to this machine.
         assert [node["NodeManagerAddress"] for node in ray.nodes()] in (["127.0.0.1"], ["::1"])
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
         assert "dashboard" not in ray._private.worker._global_node.all_processes
     finally:
         ray.shutdown()
-    rows = [json.loads(line) for path in Path("results").iterdir() for line in path.read_text().splitlines()]
+    rows = [json.loads(line) for path in Path("lines").iterdir() for line in path.read_text().splitlines()]
+    assert sorted(parquet.read_table("results")["input"].to_pylist()) == sorted(row["input"] for row in expected)
     assert Path("killed").exists() and len(expected) == 44
     assert sorted(models.without_nulls(rows), key=lambda row: row["input"]) == sorted(
         expected, key=lambda row: row["input"]
