@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import threading
 import weakref
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from weldnn import formats, signature
+from weldnn import formats, garbage, signature
 from weldnn.compiler.backend import Backend, Options, Program, Timings, open_backend, start_opening
 from weldnn.compiler.programs import Programs
 from weldnn.engine.file import is_engine
@@ -39,6 +40,8 @@ class Outline(NamedTuple):
     output_names: list[str]
     metadata: dict[str, str]
     graph: Callable[[], Graph]
+    has_graph: Callable[[], bool] = lambda: True
+    """Whether the graph is in memory."""
 
 
 class Net:
@@ -50,7 +53,7 @@ class Net:
         self.precision = options.precision
         self.inputs: list[TensorSpec] = list(outline.specs.values())
         self.metadata: dict[str, str] = dict(outline.metadata)
-        self._specs, self._output_names, self._graph = outline.specs, outline.output_names, outline.graph
+        self._specs, self._output_names, self._has_graph = outline.specs, outline.output_names, outline.has_graph
         self._options, self._programs = options, Programs(outline.graph, backend)
         self._on_gpu = self.device.startswith("cuda")
         self._flow: Flow | None = None
@@ -60,7 +63,7 @@ class Net:
 
     @functools.cached_property
     def outputs(self) -> list[TensorSpec]:
-        return signature.output_specs(self._graph())
+        return signature.output_specs(self._programs.graph())
 
     def run(self, inputs: Inputs, *, out: Any = None, stream: Any = None) -> dict[str, Any]:
         """Takes an array, or a dict of them by input name. The results are the caller's, in the order of `outputs`.
@@ -107,16 +110,23 @@ class Net:
 
         with self._lock:
             self._check_open()
-            save(path, self._graph(), self.outputs, self._options, self._programs.prepared(), self._on_gpu)
+            save(path, self._programs.graph(), self.outputs, self._options, self._programs.prepared(), self._on_gpu)
 
     def close(self) -> None:
-        """Gives back the device's memory. Results stay valid."""
+        """Gives back the device's memory and the weights. Results stay valid."""
         with self._lock:
-            self._closed = True
+            was_open, self._closed = not self._closed, True
             self._programs.close()
             if self._flow:
                 self._flow.close()
                 self._flow = None
+            if was_open and self._has_graph() and garbage.is_due(self._programs.graph()):
+                self.outputs = self.outputs  # It is worked out while there is a graph.
+                del (
+                    self._has_graph,
+                    self._programs.graph,
+                )  # The last references to it, which a closed network never uses.
+                gc.collect()
 
     def __enter__(self) -> Net:
         return self

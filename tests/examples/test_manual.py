@@ -63,7 +63,7 @@ def files(tmp_path, monkeypatch):
     np.savez("z.npz", x=np.ones((2, 3, 224, 224)))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/engines.md", "docs/production.md"])
 def test_python_examples(files, page):
     names = {}
     for block in blocks(page, "python"):
@@ -79,7 +79,7 @@ def test_picture_examples(files):
     assert names["mask"].shape == (48, 64) and len(names["best"].labels) == 3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/command.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/engines.md", "docs/command.md"])
 def test_command_examples(files, page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("weldnn ")]
     assert lines

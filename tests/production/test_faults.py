@@ -1,8 +1,10 @@
 """Threads, closing, running out of memory, forks, fatal errors and Ctrl-C."""
 
+import gc
 import itertools
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -68,6 +70,27 @@ def test_all_memory_comes_back_on_cuda(held, tmp_path, source, ending):
     assert not held
     for results in kept:
         assert_mixed(results, frame())
+
+
+def test_the_weights_of_a_closed_network_are_given_back(tmp_path):
+    b = weldnn.Builder()
+    graph = b.build(b.linear(b.input("x", (1, 1200)), np.ones((1200, 1200), np.float32)))
+    weldnn.load(graph, device="cpu").save(tmp_path / "e")
+    thresholds, weights = gc.get_threshold(), []
+    gc.set_threshold(1 << 30)
+    try:
+        for _ in range(5):
+            with weldnn.load(tmp_path / "e", device="cpu") as net:
+                weights += [
+                    weakref.ref(x.constant.array) for x in net._programs.graph().nodes[0].inputs if x and x.constant
+                ]
+    finally:
+        gc.set_threshold(*thresholds)
+    assert [array() is None for array in weights] == [True] * 5
+    net.close()
+    assert [spec.shape for spec in net.outputs] == [(1, 1200)]
+    with pytest.raises(InputError, match="closed"):
+        net.run(np.ones((1, 1200)))
 
 
 def test_a_result_on_cuda_holds_only_its_own_memory(held):

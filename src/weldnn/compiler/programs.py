@@ -9,7 +9,7 @@ from weldnn.compiler.backend import Backend, Program
 from weldnn.errors import DeviceError, InputError, ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.trace import MAX_ELEMENTS, Question, specialize
-from weldnn.graph.types import Array, Shape
+from weldnn.graph.types import MAX_RANK, Array, Shape
 
 MOST_PROGRAMS = 32
 MOST_BYTES = 2 << 30
@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
 class Programs:
     def __init__(self, graph: Callable[[], Graph], backend: Backend) -> None:
         """The graph is asked for only when a program must be made."""
-        self._graph, self.backend = graph, backend
+        self.graph, self.backend = graph, backend
         self._prepared: dict[Hashable, _Entry] = {}
         self._listed: list[Prepared] = []
         self._recent: OrderedDict[Hashable, _Entry] = OrderedDict()
@@ -73,7 +73,7 @@ class Programs:
     def _recall(self, key: Hashable, feeds: Mapping[str, Any], answers: Sequence[Array]) -> _Entry:
         if key not in self._recent:
             shapes = {name: array.shape for name, array in feeds.items()}
-            self._graph()  # An engine's fault is not the input's.
+            self.graph()  # An engine's fault is not the input's.
             try:
                 entry = self._build_making_room(shapes, answers)
             except ModelError as error:
@@ -100,10 +100,12 @@ class Programs:
 
     def _build(self, shapes: Mapping[str, Shape], answers: Sequence[Array], tune: bool) -> _Entry:
         for name, shape in shapes.items():
+            if len(shape) > MAX_RANK:
+                raise InputError(f"input {name!r} with {len(shape)} axes is over the limit of {MAX_RANK}")
             if math.prod(shape) > MAX_ELEMENTS:
                 raise InputError(f"input {name!r} of shape {shape} is over the limit of {MAX_ELEMENTS} elements")
         try:
-            graph, is_question = specialize(self._graph(), shapes, answers), False
+            graph, is_question = specialize(self.graph(), shapes, answers), False
         except Question as question:
             graph, is_question = question.graph, True
         return _Entry(_made(lambda: self.backend.prepare(graph, tune)), is_question)

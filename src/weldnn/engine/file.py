@@ -128,15 +128,18 @@ class Reader:
             for index in range(first, len(pieces), _READERS):
                 offset, length, checksum = piece = tuple(pieces[index])
                 if index < keep:
-                    self.kept[piece] = self.read(piece)
-                    continue
+                    self.kept[piece] = block[offset : offset + length]
                 found = 0
-                for start in range(0, length, _CHUNK):
-                    found = zlib.crc32(self._bytes(offset + start, min(_CHUNK, length - start)).data, found)
+                for start in range(offset, offset + length, _CHUNK):
+                    chunk = (block[start:] if index < keep else scratch[first])[: min(_CHUNK, offset + length - start)]
+                    found = zlib.crc32(self._fill(chunk, start).data, found)
                 self._require_whole(found == checksum)
 
         with self.decoding(), ThreadPoolExecutor(_READERS) as pool:
             pieces = self.table["pieces"]
+            # The threads allocate nothing large, since the C library would keep it for them.
+            block = np.empty(min(sum(pieces[keep - 1][:2]), self._size) if keep else 0, np.uint8)
+            scratch = np.empty((_READERS, _CHUNK), np.uint8)
             list(pool.map(check_share, range(_READERS)))
 
     def read(self, piece: Piece) -> Array:
@@ -164,12 +167,19 @@ class Reader:
             raise ModelError(f"{self.name}: the engine is damaged: a checksum is wrong; copy or build it again")
 
     def _bytes(self, offset: int, length: int) -> Array:
-        if 0 <= offset <= offset + length <= self._size:
-            if self._data is not None:
-                return np.frombuffer(self._data, np.uint8, length, offset).copy()
-            data, done = np.empty(length, np.uint8), 0
-            while done < length and (more := os.preadv(self._descriptor, [data[done:].data], offset + done)):
-                done += more
-            if done == length:
-                return data
-        raise ModelError(f"{self.name}: the engine is cut off; copy or build it again")
+        self._require_within(offset + length, self._size)
+        return self._fill(np.empty(length, np.uint8), offset)
+
+    def _fill(self, data: Array, offset: int) -> Array:
+        if self._data is not None:
+            data[:] = np.frombuffer(self._data, np.uint8, len(data), offset)
+            return data
+        done = 0
+        while done < len(data) and (more := os.preadv(self._descriptor, [data[done:].data], offset + done)):
+            done += more
+        self._require_within(len(data), done)
+        return data
+
+    def _require_within(self, needed: int, present: int) -> None:
+        if needed > present:
+            raise ModelError(f"{self.name}: the engine is cut off; copy or build it again")

@@ -56,7 +56,8 @@ def load_engine(
         return rebuilt("was built for other shapes")
 
     backend = SavedBackend(gpu, options, engine.reader)
-    outline = Outline(engine.specs, [s.name for s in engine.outputs], engine.metadata, lambda: engine.graph)
+    names = [spec.name for spec in engine.outputs]
+    outline = Outline(engine.specs, names, engine.metadata, lambda: engine.graph, lambda: "graph" in vars(engine))
     net = Net(outline, backend, options)
     net.outputs = engine.outputs
     with net._preparing():

@@ -343,8 +343,7 @@ class Builder:
         return Value(self, "", constant.type, constant)
 
     def _append(self, op: Op, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        if len(self._graph.nodes) >= MAX_NODES:
-            raise ModelError(f"{self._origin or 'the graph'}: it is over the limit of {MAX_NODES} nodes")
+        check_node_count(len(self._graph.nodes) + 1, self._origin or "the graph")
         names = self._names or (f"{type(op).__name__.lower()}_{len(self._graph.nodes)}",)
         self._graph.nodes.append(Node(op, inputs, outputs, names, self._origin))
         return outputs
@@ -358,6 +357,12 @@ class Builder:
 
     def _values(self, inputs: Iterable[Operand | None]) -> tuple[Any, ...]:
         return tuple(None if x is None else self._value(x) for x in inputs)
+
+
+def check_node_count(count: int, where: str) -> None:
+    """Readers also call it with a file's count of layers, before they read any."""
+    if count > MAX_NODES:
+        raise ModelError(f"{where}: it is over the limit of {MAX_NODES} nodes")
 
 
 def _ints(numbers: Iterable[int], what: str) -> tuple[int, ...]:

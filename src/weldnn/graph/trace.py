@@ -15,7 +15,7 @@ from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Composite, Op, Primitive, as_tuple
 from weldnn.graph.ops.pointwise import Cast
 from weldnn.graph.ops.shape import Concat, Pad, Reshape, View
-from weldnn.graph.types import Array, Shape, TensorSpec, TensorType, Unsupported, require
+from weldnn.graph.types import Array, Shape, TensorSpec, TensorType, Unsupported, require, require_rank
 
 MAX_ELEMENTS = 1 << 36
 """No tensor may have more. It is far above any GPU's memory, and stops a damaged file from asking for it."""
@@ -65,6 +65,8 @@ class Tracer(Builder):
         types = as_tuple(op.infer(*(value.type for value in values)))
         if too_large := [type for type in types if type.size > MAX_ELEMENTS]:
             raise Unsupported(f"a result of {too_large[0]} is over the limit of {MAX_ELEMENTS} elements")
+        for type in types:
+            require_rank(type.rank)
         if _changes_nothing(op, values):
             return values
         if all(value.constant for value in values):

@@ -16,6 +16,9 @@ FreeShape = tuple[int | str | None, ...]
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
+MAX_RANK = 32
+"""The most axes that a tensor may have. NumPy broadcasts no more."""
+
 
 class Unsupported(ValueError):
     """A plain reason why an operator cannot be applied. Whoever catches it adds the node's identity."""
@@ -67,7 +70,13 @@ def normalize_axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
     return tuple(found)
 
 
+def require_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise Unsupported(f"a tensor with {rank} axes is over the limit of {MAX_RANK}")
+
+
 def broadcast(*shapes: Shape) -> Shape:
+    require_rank(max(map(len, shapes), default=0))
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

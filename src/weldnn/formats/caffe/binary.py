@@ -9,7 +9,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 
 from weldnn.errors import ModelError
 from weldnn.formats.source import Source
-from weldnn.graph.types import Array, Unsupported, require
+from weldnn.graph.types import MAX_RANK, Array, Unsupported, require
 
 # Only names and blobs are declared, because forks disagree on the numbers of the layers' options. Packed floats are
 # declared as bytes, which is the same on the wire and lets NumPy take them whole. A star marks a repeated field.
@@ -33,7 +33,6 @@ _SCHEMA = {
 }
 _RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 """NVIDIA's fork and OpenCV store half-precision weights this way."""
-MAX_RANK = 32
 
 
 @functools.cache

@@ -3,10 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from weldnn.formats.caffe.binary import MAX_RANK
 from weldnn.formats.caffe.context import LAYER_TYPES
 from weldnn.formats.caffe.text import Block, Misread
-from weldnn.graph.types import Shape
+from weldnn.graph.types import MAX_RANK, Shape
 
 PHASES = {"TRAIN": 0, "TEST": 1}
 MAX_SIZE = 1 << 24

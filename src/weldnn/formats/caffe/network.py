@@ -17,6 +17,7 @@ from weldnn.formats.caffe.random_weights import RandomWeights
 from weldnn.formats.caffe.text import Block, Misread
 from weldnn.formats.layer import Layer
 from weldnn.formats.source import Source
+from weldnn.graph.builder import check_node_count
 from weldnn.graph.core import Graph, Value, suggestion
 from weldnn.graph.trace import ShapedBuilder
 from weldnn.graph.types import Array, Shape, Unsupported, require
@@ -69,6 +70,7 @@ class _Network:
             if field.name not in known:
                 raise Misread(field.line, f"a Caffe network has no field {field.name!r}{suggestion(field.name, known)}")
         entries = definition.entries(net)
+        check_node_count(len(entries), self._source.name)
         self._check_types(entries)
         names = [entry.name for entry in entries]
         for name in self._given:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from weldnn.formats.caffe import composites, definition
-from weldnn.formats.caffe.binary import MAX_RANK
 from weldnn.formats.caffe.context import MANY, Context, layer_type
 from weldnn.formats.caffe.text import Block
 from weldnn.graph.core import Value
 from weldnn.graph.ops.detection import TopK
-from weldnn.graph.types import require
+from weldnn.graph.types import MAX_RANK, require
 
 
 @layer_type("Split")

@@ -12,6 +12,7 @@ from weldnn.formats.darknet.seeded import SeededWeights
 from weldnn.formats.darknet.weights import Weights, WeightsFile
 from weldnn.formats.layer import Layer
 from weldnn.formats.source import Source
+from weldnn.graph.builder import check_node_count
 from weldnn.graph.core import Graph, suggestion
 from weldnn.graph.types import Array, require
 
@@ -36,6 +37,7 @@ def layers(definition: Source, weights: Source | str | None) -> list[Layer]:
 
 def _network(definition: Source, weights: Source | str | None, blobs: Blobs) -> Network:
     sections = parse(definition)
+    check_node_count(len(sections) - 1, definition.name)
     if not isinstance(weights, Source):
         return _build(sections, SeededWeights() if weights else Weights(), blobs)
     try:

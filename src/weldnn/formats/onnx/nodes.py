@@ -15,7 +15,7 @@ from weldnn.formats.onnx import table
 from weldnn.formats.onnx.body import Body, If
 from weldnn.formats.onnx.protos import attribute_value, messages, text
 from weldnn.formats.onnx.tensors import Tensors
-from weldnn.graph.builder import Builder
+from weldnn.graph.builder import Builder, check_node_count
 from weldnn.graph.core import Value
 from weldnn.graph.types import Array, Unsupported, require
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 64
 """How deeply functions may call each other."""
+MAX_NESTING = 32
+"""How deeply subgraphs may lie in each other. Protobuf reads no deeper file."""
 MAX_CALLS = 100_000
 """How many calls of functions a model may make. A few nested functions can stand for any number."""
 
@@ -50,6 +52,8 @@ class Scope:
     prefix: str = ""
     calls: tuple[tuple[str, str, str], ...] = ()
     """The functions that it is inside."""
+    nesting: int = 0
+    """How many subgraphs it is inside."""
 
     def value(self, name: str) -> Value:
         require(name in self.values, f"nothing before it computes '{name}'")
@@ -89,7 +93,9 @@ class Reader(Builder):
         arguments: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         opset = standard_opset(function.opset_import) or caller.opset
-        scope = Scope(opset, ChainMap(arguments), {**defaults, **attributes}, caller.prefix, caller.calls)
+        scope = Scope(
+            opset, ChainMap(arguments), {**defaults, **attributes}, caller.prefix, caller.calls, caller.nesting
+        )
         return self._read_nodes(function.node, function.output, scope)
 
     def refuse(self, what: str, reason: object) -> Value:
@@ -104,6 +110,7 @@ class Reader(Builder):
         return Body.of(nodes, results)
 
     def _read_nodes(self, nodes: Sequence[NodeProto], outputs: Iterable[str], scope: Scope) -> list[Value]:
+        check_node_count(len(nodes), self.tensors.name)
         for node in _in_order(nodes):
             name, names = scope.prefix + node_name(node), _without_absent_tail(node.output)
             try:
@@ -167,7 +174,10 @@ class Reader(Builder):
 
     def _branch(self, graph: Any, scope: Scope) -> tuple[Body, list[Value]]:
         start = len(self._graph.nodes)
-        return self.cut(start, self.read_graph(graph, replace(scope, values=scope.values.new_child())))
+        if scope.nesting == MAX_NESTING:
+            raise ModelError(f"{self.tensors.name}: its subgraphs are nested more than {MAX_NESTING} deep")
+        inner = replace(scope, values=scope.values.new_child(), nesting=scope.nesting + 1)
+        return self.cut(start, self.read_graph(graph, inner))
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = attribute_value(attribute)

@@ -39,7 +39,9 @@ def messages() -> ModuleType:
 def parse(source: Source) -> ModelProto:
     try:
         return messages().ModelProto.FromString(source.data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(f"{source.name}: its subgraphs are nested too deeply, or it is damaged") from None
         raise ModelError(f"{source.name}: this is not an ONNX model, or it is cut short or damaged") from None
 
 
