@@ -47,14 +47,14 @@ def expectation(name, device):
     return "pass"
 
 
-def _arrays(values):
+def arrays(values):
     return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
 
 
 def _check_answers(case, device, rounded=False):
     prepared = onnx_backend.prepare(case.model, device)
     for inputs, outputs in case.data_sets:
-        for result, wanted in zip(prepared.run(_arrays(inputs)), _arrays(outputs), strict=True):
+        for result, wanted in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
             assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
             if wanted.dtype.kind == "f":
                 atol = 2 * np.finfo(wanted.dtype).eps if rounded else case.atol
@@ -75,7 +75,7 @@ def _check(name, device):
         case "follow onnxruntime":
             with pytest.raises(AssertionError):
                 _check_answers(case, device)
-            feeds = dict(zip((x.name for x in case.model.graph.input), _arrays(case.data_sets[0][0]), strict=True))
+            feeds = dict(zip((x.name for x in case.model.graph.input), arrays(case.data_sets[0][0]), strict=True))
             assert_close(onnx_backend.run_model(case.model, feeds, device), run_onnxruntime(case.model, feeds))
         case _:
             _check_answers(case, device, rounded=outcome != "pass")

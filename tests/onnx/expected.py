@@ -44,8 +44,8 @@ ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_.*")
 # these are held to two roundings of 1 in place of a relative error.
 ROUNDED_ON_GPU = re.compile(r"(attention_4d(_causal)?_fp16|geglu_(tanh|float16))(_expanded)?")
 
-# A GPU refuses float64. These have it only between their inputs and outputs.
-FLOAT64_INSIDE = re.compile(r"attention_local_window_gqa_rank4_mask.*|(mish|selu|softplus).*_expanded_ver29")
+# A GPU stores no float64 and has no tanh of it. These need one or the other between their inputs and outputs.
+FLOAT64_INSIDE = re.compile(r"attention_local_window_gqa_rank4_mask.*|(mish|selu).*_expanded_ver29")
 # So do these, after axes that are fed. No plan can be made before the first run, so that is what raises the error.
 FLOAT64_AT_FIRST_RUN = re.compile(r"reduce_log_sum_exp_float16_large_sum_expanded.*")
 

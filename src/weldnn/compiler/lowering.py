@@ -15,12 +15,14 @@ from weldnn.errors import ModelError
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, as_tuple
 from weldnn.graph.ops.fused import Fused
+from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import Array, Unsupported
+from weldnn.graph.types import FLOAT64, Array, Unsupported
 from weldnn.kernels.access import Epilogue, Frame
 from weldnn.kernels.call import Target, Task
 from weldnn.kernels.layout import channels_last
 from weldnn.kernels.pointwise import Pointwise, frame_for
+from weldnn.kernels.scalar import ONLY_FLOAT32
 from weldnn.kernels.tensor import Packing, Storage, Tensor, element_of
 
 Rule = TypeVar("Rule", bound=Callable[..., None])
@@ -54,6 +56,14 @@ def _has_rule(op: Op | None) -> bool:
 
 def takes_epilogue(op: Op) -> bool:
     return _has_rule(op) and type(op) in _WITH_EPILOGUE
+
+
+def _check_float64(op: Fused, inputs: Iterable[Value]) -> None:
+    """No tensor is stored in float64, but an epilogue may compute in it."""
+    types = op.registers([value.type for value in inputs], lambda op, *types: op.infer(*types))
+    for step in op.steps:
+        if isinstance(step.op, Map) and step.op.function in ONLY_FLOAT32 and types[step.operands[0]].dtype == FLOAT64:
+            raise Unsupported(f"{step.op} of float64 is not supported on the GPU")
 
 
 @dataclass(frozen=True)
@@ -177,6 +187,7 @@ class Lowering:
         """
         node, order = self.node, tuple(order)
         assert isinstance(node.op, Fused)
+        _check_float64(node.op, node.inputs)
         outputs = [self.output(value, order, padded) for value in node.outputs]
         operands = [self._operand(value, outputs[0], frame) for value in node.inputs[node.op.arity :]]
         frame = frame or frame_for(outputs, [x for x in operands if isinstance(x, Tensor)])
@@ -190,7 +201,6 @@ class Lowering:
         if not value.constant:
             return self.simple(value) if frame and frame.split else self.tensor(value)
         if value.type.size == 1:
-            element_of(value.dtype)
             return value.constant.array
         rank = len(output.shape)
         whole = self.constants.reshape(self.constants.wrap(value.constant), (1,) * (rank - value.rank) + value.shape)

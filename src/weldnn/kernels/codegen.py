@@ -25,7 +25,7 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 
 
 def register_type(dtype: DType) -> str:
-    return {"f": "tl.float32", "b": "tl.int1"}.get(dtype.kind, f"tl.{dtype}")
+    return {"float16": "tl.float32", "bool": "tl.int1"}.get(dtype.name, f"tl.{dtype}")
 
 
 class Code:

@@ -1,7 +1,7 @@
 """The functions of `graph/scalar.py`, under the same names, but for those that `codegen` writes as operators.
 
-Floats are float32 here. A `rough_` twin stands in for a function when every result of its launch is stored in half
-precision.
+Floats are float32 here, or float64 between two casts. A `rough_` twin stands in for a function when every result of
+its launch is stored in half precision.
 """
 
 import triton
@@ -10,10 +10,15 @@ from triton.language.extra.cuda import libdevice
 
 from weldnn.kernels import intrinsics
 
+ONLY_FLOAT32 = frozenset({"atan", "erf", "tanh", "sigmoid", "softplus", "swish", "mish"})
+"""These are approximations, which would not give float64 its digits."""
+
 
 @triton.jit
 def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if a.dtype.is_floating():
+    if a.dtype == tl.float64:
+        return a / b
+    elif a.dtype.is_floating():
         return tl.math.div_rn(a, b)  # Exact quotients must come out exact: `floor` often follows.
     else:
         return tl.where(b == 0, b, a // tl.where(b == 0, b + 1, b))
@@ -25,7 +30,9 @@ def pow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     whole = tl.floor(b) == b
     odd = whole & (tl.floor(b * 0.5) != b * 0.5)
     size = tl.where(whole & (tl.abs(a) == tl.floor(tl.abs(a))) & (b > 0), round(size), size)
-    signed = tl.where(odd & (a.to(tl.int32, bitcast=True) < 0), -1.0 * size, size)
+    if a.dtype == tl.float64:  # A cast to integers often follows, so the root of 9 must not be just below 3.
+        size = tl.where(tl.abs(size - round(size)) < size * 1e-14, round(size), size)
+    signed = tl.where(odd & (a.to(tl.float32).to(tl.int32, bitcast=True) < 0), -1.0 * size, size)
     return tl.where((a < 0) & (a > float("-inf")) & ~whole, float("nan"), signed)
 
 
@@ -77,7 +84,10 @@ def round(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sqrt(x: tl.tensor) -> tl.tensor:
-    return tl.sqrt_rn(x)
+    if x.dtype == tl.float64:
+        return tl.sqrt(x)
+    else:
+        return tl.sqrt_rn(x)
 
 
 @triton.jit
