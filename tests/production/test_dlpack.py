@@ -4,10 +4,13 @@ import gc
 import os
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
 import weldnn
+from tests.examples.test_manual import MODEL, blocks
+from tests.onnx.models import parse
 from tests.production.support import SHAPE, assert_mixed, frame, mixer, python
 from weldnn import InputError
 
@@ -243,6 +246,16 @@ def test_pytorchs_own_kinds_of_tensor(device, gpu_net):
     assert_array_equal(pinned.numpy(), gpu_net.run(frame())["z"])
     with pytest.raises(InputError, match="detach"):
         gpu_net.run(x.requires_grad_())
+
+
+def test_the_manuals_example(device, tmp_path, monkeypatch):
+    Torch()
+    monkeypatch.chdir(tmp_path)
+    onnx.save(parse(MODEL), "model.onnx")
+    names = {}
+    exec(blocks("docs/production.md", "python")[0], names)
+    with names["net"]:
+        assert (names["y"].item(), names["best"].item()) == (pytest.approx(6, rel=2**-10), 0)
 
 
 def test_a_jax_array_is_never_written(device, gpu_net):

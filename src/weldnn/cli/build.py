@@ -30,7 +30,7 @@ def build(
     target = output or Path(model.stem + EXTENSION)
     if target.is_dir():
         target /= model.stem + EXTENSION
-    for source in filter(None, (model, weights)):
+    for source in [model, *([Path(weights)] if weights else [])]:
         if target.exists() and os.path.exists(source) and target.samefile(source):
             raise InputError(f"{target} would overwrite {source}: name another file with --output")
     if not os.access(target.parent, os.W_OK):  # Known now, rather than after tuning.

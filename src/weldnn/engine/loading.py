@@ -31,9 +31,9 @@ def load_engine(
     engine.reader.check(keep=engine.gpu["pieces"] if engine.gpu and device not in ("cpu", "interpret") else 0)
     gpu = find_gpu(device)
 
-    def rebuilt(reason: str | None) -> Net:
+    def rebuilt(reason: str) -> Net:
         engine.reader.kept.clear()
-        if reason:
+        if gpu:
             untuned = "" if tune else ", untuned"
             message = f"{name}: the engine {reason}, so it is rebuilt from its graph{untuned}"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
@@ -42,11 +42,11 @@ def load_engine(
         return from_graph(engine.graph, where, changed, outputs, wanted or None, tune, keep_fp32)
 
     if precision not in (None, options.precision):
-        return rebuilt(gpu and f"is in {options.precision}, not {precision}")
+        return rebuilt(f"is in {options.precision}, not {precision}")
     if keep_fp32 or outputs not in (None, [spec.name for spec in engine.outputs]):
-        return rebuilt(gpu and "was built with other outputs or float32 layers")
+        return rebuilt("was built with other outputs or float32 layers")
     if not gpu:
-        return rebuilt(None)
+        return rebuilt("has no GPU to run on")
     from weldnn.engine.plans import SavedBackend, obstacle
 
     if reason := obstacle(engine.gpu, gpu):

@@ -61,7 +61,7 @@ def encode(value: Any, writer: Writer) -> Any:
             native = value.astype(value.dtype.newbyteorder("="), copy=False)
             return encode(value.dtype, writer) | {"shape": value.shape, "array": writer.add(native)}
     name = name_of(type(value))
-    if class_named(name) is not type(value):
+    if not dataclasses.is_dataclass(value) or class_named(name) is not type(value):
         raise ModelError(f"the model cannot be saved, as it holds a {type(value).__name__} that is not weldnn's own")
     fields = {field.name: encode(getattr(value, field.name), writer) for field in dataclasses.fields(value)}
     return {"class": name, "fields": fields}
