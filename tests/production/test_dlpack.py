@@ -220,6 +220,15 @@ def test_one_network_feeds_another(device, gpu_net, lib):
     assert_mixed(fetch(lib, results), frame() + 1)
 
 
+def test_a_size_that_depends_on_values_on_the_gpu(device, lib):
+    model = parse("g (float[12] x, int64[2] sizes) => (float[a,b] y) { t = Reshape(x, sizes)  y = Neg(t) }")
+    x = frame(0, (12,))
+    with weldnn.load(model, device=device) as net:
+        for sizes in (3, 4), (6, 2), (3, 4):
+            results = net.run({"x": lib.put(x), "sizes": lib.put(np.array(sizes))})
+            assert_array_equal(fetch(lib, results)["y"], -x.reshape(sizes), strict=True)
+
+
 def test_unsuitable_arrays_are_explained(gpu_net, lib):
     x, wide = lib.put(frame()), lib.put(frame(0, (2, 8, 4, 16)))
     for given, out, message in [
@@ -240,7 +249,9 @@ def test_unsuitable_arrays_are_explained(gpu_net, lib):
 def test_pytorchs_own_kinds_of_tensor(device, gpu_net):
     lib = Torch()
     x, pinned = lib.put(frame()), lib.torch.zeros(RESULT).pin_memory()
-    assert_mixed(fetch(lib, gpu_net.run(x.bfloat16())), frame())
+    assert_mixed(fetch(lib, gpu_net.run(x.contiguous(memory_format=lib.torch.channels_last))), frame())
+    with pytest.raises(InputError, match="bfloat16 values on the GPU: convert them to float32"):
+        gpu_net.run(x.bfloat16())
     assert_mixed(gpu_net.run(x.cpu().pin_memory()), frame())
     gpu_net.run(x, out={"z": pinned})
     assert_array_equal(pinned.numpy(), gpu_net.run(frame())["z"])

@@ -38,7 +38,8 @@ def test_every_record_of_format_1_can_still_be_made():
     for line in (HERE / "format_1.txt").read_text().splitlines():
         saved, *saved_fields = line.split()
         name, given = records.migrated(saved, dict.fromkeys(saved_fields))
-        assert (kind := records.class_named(name)), f"{saved} is gone"
+        kind = records.class_named(name)
+        assert kind, f"{saved} is gone"
         fields = dataclasses.fields(kind)
         needed = {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
         assert needed <= set(given) <= {f.name for f in fields}, f"{saved} has other fields"

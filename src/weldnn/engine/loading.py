@@ -28,7 +28,10 @@ def load_engine(
     saved = {tuple(entry.shapes.values()): entry for entry in engine.prepared}
     wanted = [e.shapes for e in engine.prepared] if shapes is None else signature.as_shapes(engine.specs, shapes)
     # The driver is opening the GPU meanwhile, so the plans are read before it is known whether they suit it.
-    engine.reader.check(keep=engine.gpu["pieces"] if engine.gpu and device not in ("cpu", "interpret") else 0)
+    wants_gpu = device not in ("cpu", "interpret")
+    engine.reader.check(keep=engine.gpu["pieces"] if engine.gpu and wants_gpu else 0)
+    if wants_gpu:
+        from weldnn.engine.plans import SavedBackend, obstacle
     gpu = find_gpu(device)
 
     def rebuilt(reason: str) -> Net:
@@ -47,8 +50,6 @@ def load_engine(
         return rebuilt("was built with other outputs or float32 layers")
     if not gpu:
         return rebuilt("has no GPU to run on")
-    from weldnn.engine.plans import SavedBackend, obstacle
-
     if reason := obstacle(engine.gpu, gpu):
         return rebuilt(reason)
     keys = [tuple(entry.values()) for entry in wanted]
