@@ -1,5 +1,6 @@
 """The job on a local Ray gives what one process does."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -38,7 +39,9 @@ def test_the_command_gives_the_results_of_one_process(run, photos):
         models.write_video("photos/20.mp4", models.noise(5, 3))
     line = "boxes.engine photos --labels colours.txt --capacity 50 --json --output out"
     arguments = [sys.executable, "-m", "weldnn", "run", *line.split(), "--device", "cpu"]
-    done = subprocess.run([*arguments, "--ray", "--results", "all.parquet"], capture_output=True, text=True)
+    done = subprocess.run(
+        [*arguments, "--ray", "--workers", "2", "--results", "all.parquet"], capture_output=True, text=True
+    )
     drawn = {path: path.read_bytes() for path in Path("out").rglob("*.png")}
     alone = run(line)
     assert done.returncode == alone.status == 1, done.stderr
@@ -48,35 +51,35 @@ def test_the_command_gives_the_results_of_one_process(run, photos):
     assert "photos/17.jpg: this is not a picture" in done.stderr and "raise --capacity" in done.stderr
 
 
-def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path):
+def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path, monkeypatch):
+    """It runs the manual's example, with a classifier that dies once."""
     import ray
     from pyarrow import parquet
 
     class Doomed(Classifier):
+        def __init__(self, model, **options):
+            super().__init__(model, device="cpu", **options)
+
         def __call__(self, pictures):
             if any(len(picture) == 45 for picture in pictures) and not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().__call__(pictures)
 
-    expected = run("colours.onnx --json", tmp_path / "photos").records
+    os.rename("colours.onnx", "classifier.onnx")
+    expected = run("classifier.onnx --json", tmp_path / "photos").records
+    monkeypatch.setattr(weldnn.vision, "on_ray", functools.partial(on_ray, workers=1, gpus=0))
     try:
-        dataset = on_ray(lambda: Doomed(tmp_path / "colours.onnx", device="cpu"), "photos", workers=1, gpus=0)
-        dataset.write_json(str(tmp_path / "lines"))
-        os.link("colours.onnx", "classifier.onnx")
-        exec(blocks("docs/vision.md", "python")[-1], {"Classifier": Classifier})
+        exec(blocks("docs/vision.md", "python")[-1], {"Classifier": Doomed})
         # A local Ray keeps to this machine.
         assert [node["NodeManagerAddress"] for node in ray.nodes()] in (["127.0.0.1"], ["::1"])
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
         assert "dashboard" not in ray._private.worker._global_node.all_processes
     finally:
         ray.shutdown()
-    rows = [json.loads(line) for path in Path("lines").iterdir() for line in path.read_text().splitlines()]
-    assert sorted(parquet.read_table("results")["input"].to_pylist()) == sorted(row["input"] for row in expected)
     assert Path("killed").exists() and len(expected) == 44
-    assert sorted(models.without_nulls(rows), key=lambda row: row["input"]) == sorted(
-        expected, key=lambda row: row["input"]
-    )
+    rows = models.without_nulls(parquet.read_table("results").sort_by("input").to_pylist())
+    assert rows == sorted(expected, key=lambda row: row["input"])
 
 
 def test_without_ray_the_message_says_what_to_install(run, monkeypatch):
