@@ -40,9 +40,9 @@ DISPUTED = {
 # These ask for the logarithm of 1 - tiny with no absolute tolerance. weldnn's is right to the last bit of 1.
 ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_.*")
 
-# The kernels round float16 once, where these answers round at each step, and approximate GELU's tail. So on a GPU
+# The kernels round float16 once, where these answers round at each step, and GELU's tail cancels. So on a GPU
 # these are held to two roundings of 1 in place of a relative error.
-ROUNDED_ON_GPU = re.compile(r"(attention_4d(_causal)?_fp16|geglu_(tanh|float16))(_expanded)?")
+ROUNDED_ON_GPU = re.compile(r"(attention_4d(_causal)?_fp16|geglu_tanh)(_expanded)?")
 
 # A GPU stores no float64 and has no tanh of it. These need one or the other between their inputs and outputs.
 FLOAT64_INSIDE = re.compile(r"attention_local_window_gqa_rank4_mask.*|(mish|selu).*_expanded_ver29")

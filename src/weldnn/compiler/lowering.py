@@ -95,6 +95,7 @@ class Lowering:
         self.constants = Tracer()
         """For rearranging weights, which it folds lazily."""
         self._graph, self._placement = graph, Placement(graph, self.precision)
+        self._asked = options.precision
         self._tensors: dict[Value, Tensor] = {}
         self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._storages: dict[str, Storage] = {}
@@ -193,9 +194,9 @@ class Lowering:
         frame = frame or frame_for(outputs, [x for x in operands if isinstance(x, Tensor)])
         anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
         values = len(as_tuple(anchor.infer(*(value.type for value in inputs)))) if anchor else 0
-        return Epilogue(
-            frame, values, tuple(operands), node.op.steps, tuple(zip(node.op.results, outputs, strict=True))
-        )
+        results = tuple(zip(node.op.results, outputs, strict=True))
+        rough = {self._asked, *(tensor.element for tensor in outputs)} <= {"fp16", "bf16"}
+        return Epilogue(frame, values, tuple(operands), node.op.steps, results, rough=rough)
 
     def _operand(self, value: Value, output: Tensor, frame: Frame | None) -> Tensor | Array:
         if not value.constant:

@@ -74,6 +74,8 @@ class Epilogue:
     """A register and where it goes."""
     streaming: bool = False
     """Whether tensors of the frame's shape, once read or written, are the first to leave the L2 cache."""
+    rough: bool = False
+    """Whether quicker functions, good to half precision, may stand in for the accurate ones."""
 
     @property
     def width(self) -> int:

@@ -55,9 +55,8 @@ class Code:
             else:
                 value = _literal(operand)
             lines.append(f"r{len(lines)} = {value}")
-        rough = all(tensor.element in ("fp16", "bf16") for _, tensor in epilogue.outputs)
         for step in epilogue.steps:
-            lines.append(f"r{len(lines)} = {_step(step, rough)}")
+            lines.append(f"r{len(lines)} = {_step(step, epilogue.rough)}")
         lines += [self._store(f"r{register}", tensor, epilogue) for register, tensor in epilogue.outputs]
         self._function(f"{name}_fetch(a, m, c, rows, columns)", [f"return ({', '.join(loads or ['rows'])},)"])
         self._function(f"{name}_finish(a, values, operands, m, c, rows, columns)", lines)

@@ -1,7 +1,7 @@
 """The functions of `graph/scalar.py`, under the same names, but for those that `codegen` writes as operators.
 
-Floats are float32 here, or float64 between two casts. A `rough_` twin stands in for a function when every result of
-its launch is stored in half precision.
+Floats are float32 here, or float64 between two casts. A `rough_` twin stands in for a function when half precision
+was asked for, and every result of its launch is stored in it.
 """
 
 import triton

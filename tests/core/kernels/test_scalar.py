@@ -95,5 +95,7 @@ def test_rough_functions_on_special_values(kernel_device):
 
     case = Case(draw)
     exact = evaluate(case.graph, case.feeds, np.float64)
-    for name, actual in case.run(kernel_device).items():
+    for name, actual in case.run(kernel_device, "fp16").items():
         np.testing.assert_allclose(actual, exact[name], rtol=2.0**-9, atol=2.0**-9, err_msg=name)
+    for precision in "fp16", "fp32":  # A float16 model gets them only when asked.
+        assert any("rough_" in kernel.source for kernel in case.plan(precision).kernels) == (precision == "fp16")
