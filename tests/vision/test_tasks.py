@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import weldnn
+from tests.darknet.files import cfg, opencv4, weights
 from tests.vision import models
 from tests.vision.models import colour_classifier, identity, noise, plain
 from weldnn import Builder, InputError, ModelError
@@ -83,6 +84,27 @@ def test_boxes_are_those_of_plain_nms_in_each_pictures_own_pixels(device, layout
         corners, scores, classes, candidates = models.expected_boxes(layout, light)
         assert 10 < len(found) < candidates and found.labels == [COLOURS[i] for i in classes]
         assert_boxes(found, (corners, scores, classes + (layout == "ssd"), candidates), *place)
+
+
+@pytest.mark.parametrize(
+    "head", ["[yolo] mask=0,1 anchors=9,9,20,12 num=2", "[region] anchors=1,1,3,2 num=2 coords=4 softmax=1 thresh=0.6"]
+)
+def test_darknets_own_layers_give_opencvs_boxes(head):
+    cv2, picture = opencv4(), noise(32, 48, 3)
+    definition = cfg(f"[convolutional] filters=16 size=1 stride=8 activation=linear {head} classes=3", 3, 32, 48)
+    stored = weights(np.zeros(16), np.random.default_rng(0).normal(size=48))
+    plain_head = definition.replace(b"thresh=0.6", b"").replace(b"classes=3", b"classes=3\nthresh=0")
+    net = cv2.dnn.readNetFromDarknet(*(np.frombuffer(file, np.uint8) for file in (plain_head, stored)))
+    cv2.dnn.DetectionModel(net)  # It turns off the layer's own suppression.
+    net.setInput(cv2.dnn.blobFromImage(picture, 1 / 255))
+    rows = net.forward()
+    boxes, scores = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]]) * (48, 32, 48, 32), rows[:, 5:]
+    kept = cv2.dnn.NMSBoxesBatched(boxes, scores.max(1), scores.argmax(1), 0.1, 0.45)
+    with Detector(definition, stored, threshold=0.1, device="cpu") as detector:
+        found = detector(picture)
+    assert detector.layout == "darknet" and len(found) > 5 and found.classes.tolist() == scores[kept].argmax(1).tolist()
+    np.testing.assert_allclose(found.scores, scores[kept].max(1), atol=1e-5)
+    np.testing.assert_allclose(found.boxes[:, :2], boxes[kept, :2].clip(0), atol=1e-3)
 
 
 def test_a_picture_may_hold_nothing(fast_device):

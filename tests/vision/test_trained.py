@@ -45,3 +45,10 @@ def test_the_reference_boxes_are_found(data, fast_device, name):
     assert found.labels == [row[0] for row in expected]
     np.testing.assert_allclose(found.scores, [row[1] for row in expected], atol=0.01)
     np.testing.assert_allclose(found.boxes, [row[2:] for row in expected], atol=2)
+
+
+def test_offsets_from_priors_are_not_taken_for_corners_silently(data):
+    model = data / "trained/caffe/ultraface-RFB-320"
+    detector = Detector(f"{model}.prototxt", f"{model}.caffemodel", device="cpu")
+    with detector, pytest.warns(RuntimeWarning, match="offsets from priors"):
+        detector(data / "images/astronaut.png")

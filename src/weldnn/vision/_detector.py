@@ -173,7 +173,11 @@ class Detector(Pipeline[Detections]):
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         rows = kept.nonzero()[0]
-        return boxes.take(rows, 0), scores.take(rows), classes.take(rows) + (self.layout == "ssd"), int(candidates)
+        boxes = boxes.take(rows, 0)
+        if self.layout == "ssd" and (boxes[:, 2:] < boxes[:, :2]).any():
+            message = "some boxes end before they start: the model may give offsets from priors, and not corners"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return boxes, scores.take(rows), classes.take(rows) + (self.layout == "ssd"), int(candidates)
 
     def _packed(self, outputs: dict[str, Array], index: int) -> tuple[Array, Array, Array, int]:
         """One picture's rows from a DetectionOutput layer, which has done its own NMS."""
