@@ -169,7 +169,7 @@ def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
     def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
         return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
 
-    pointers, boxes, uneven = ranked(list(_pointer_configs(problem, target, _TILES))), [], []
+    pointers, boxes, uneven = ranked(list(_pointer_configs(problem, target, _TILES))), [], list[ConvConfig]()
     if target.arch >= 90 and conv_boxes.suits(problem):
         boxes = [boxed for config in pointers for boxed in _box_configs(problem, config, target)]
         for config in _pointer_configs(problem, target, _UNEVEN_TILES):
