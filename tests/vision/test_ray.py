@@ -16,6 +16,7 @@ import weldnn
 from tests.examples.test_manual import blocks
 from tests.vision import models
 from weldnn.vision import Classifier, on_ray
+from weldnn.vision._ray import _QuietWorker
 
 
 @pytest.fixture
@@ -49,6 +50,7 @@ def test_the_command_gives_the_results_of_one_process(run, photos):
     assert models.without_nulls(parquet.read_table("all.parquet").to_pylist()) == alone.records
     assert len(drawn) == 41 and all(path.read_bytes() == content for path, content in drawn.items())
     assert "photos/17.jpg: this is not a picture" in done.stderr and "raise --capacity" in done.stderr
+    assert done.stderr.count("raise --capacity") == 1
 
 
 def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path, monkeypatch):
@@ -80,6 +82,12 @@ def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path
     assert Path("killed").exists() and len(expected) == 44
     rows = models.without_nulls(parquet.read_table("results").sort_by("input").to_pylist())
     assert rows == sorted(expected, key=lambda row: row["input"])
+
+
+def test_the_commands_worker_hands_back_why_it_cannot_run():
+    tasks = pytest.importorskip("pyarrow").table({"files": [[[b"photo.jpg"]]]})
+    (row,) = _QuietWorker(functools.partial(Classifier, "missing.onnx"))(tasks).to_pylist()
+    assert list(row) == ["failure"] and "missing.onnx" in row["failure"]
 
 
 def test_without_ray_the_message_says_what_to_install(run, monkeypatch):

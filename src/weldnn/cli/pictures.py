@@ -137,6 +137,8 @@ def _from_ray(make: Any, files: list[_job.File], given: dict[str, Any]) -> Itera
     try:
         for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
             for row in table.to_pylist():
+                if "failure" in row:
+                    raise WeldnnError(f"a worker failed: {row['failure']}")
                 for message in row.pop("warnings") or ():
                     warnings.warn(message, RuntimeWarning, stacklevel=1)
                 file = typed[row["input"]]

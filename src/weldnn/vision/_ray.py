@@ -1,5 +1,6 @@
 """The same job over many files, GPUs and machines, with Ray Data."""
 
+import functools
 import importlib.util
 import logging
 import os
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from weldnn.errors import DeviceError, InputError
+from weldnn.errors import DeviceError, InputError, WeldnnError
 from weldnn.vision import _job, _records
 from weldnn.vision._pipeline import Pipeline, whole_number
 
@@ -42,11 +43,13 @@ def on_ray(
 def dataset(
     make: Any, files: list[_job.File], address: str | None, workers: int | None, gpus: float | None, quiet: bool = False
 ) -> Any:
-    """If `quiet`, the workers print nothing, and a last column has their warnings."""
+    """`quiet` is for the command, which shows its own progress, warnings and errors."""
     if not files:
         raise InputError("there are no inputs")
+    if quiet:  # Ray's core logs an error about each pool of workers that Ray Data makes.
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     ray = _connect(address, logging_level="warning", log_to_driver=not quiet)
-    if quiet:  # The command shows its own progress and errors.
+    if quiet:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         ray.data.DataContext.get_current().enable_progress_bars = False
     resources = ray.cluster_resources()
@@ -61,8 +64,8 @@ def dataset(
     source = ray.data.from_items([{"files": task} for task in tasks], override_num_blocks=len(tasks))
     source.context.execution_options.preserve_order = True
     return source.map_batches(
-        _Worker,
-        fn_constructor_args=(make, quiet),
+        _QuietWorker if quiet else _Worker,
+        fn_constructor_args=(make,),
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=workers),
@@ -85,23 +88,28 @@ def _tasks(files: list[_job.File], size: int) -> list[list[list[bytes]]]:
 
 
 class _Worker:
-    def __init__(self, make: Callable[[], Pipeline[Any]], quiet: bool) -> None:
-        self._warned: list[str] | None = [] if quiet else None
-        if (warned := self._warned) is not None:
-            warnings.showwarning = lambda message, *_, **__: warned.append(_records.text(message))
-        self._pipeline = make()
+    def __init__(self, make: Callable[[], Pipeline[Any]]) -> None:
+        self._pipeline = functools.cache(make)  # Made at the first task, where an error can be handed back.
+
+    def __call__(self, tasks: Any) -> Any:
+        entries = [entry for task in tasks["files"].to_pylist() for entry in task]
+        files = [_job.File(*(Path(os.fsdecode(path)) for path in entry)) for entry in entries]
+        return _records.table(list(_job.run(self._pipeline(), files)))
+
+
+class _QuietWorker(_Worker):
+    """Adds a column "warnings". If it cannot go on, it gives a "failure", of which Ray would print the traceback."""
 
     def __call__(self, tasks: Any) -> Any:
         import pyarrow as pa
 
-        entries = [entry for task in tasks["files"].to_pylist() for entry in task]
-        files = [_job.File(*(Path(os.fsdecode(path)) for path in entry)) for entry in entries]
-        table = _records.table(list(_job.run(self._pipeline, files)))
-        if self._warned is None:
-            return table
-        column = pa.array([self._warned, *[None] * (len(table) - 1)], pa.list_(pa.string()))
-        self._warned.clear()
-        return table.append_column("warnings", column)
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                table = super().__call__(tasks)
+            except WeldnnError as error:
+                return pa.table({"failure": [_records.text(error)]})
+        said = [_records.text(warning.message) for warning in caught]
+        return table.append_column("warnings", pa.array([said, *[None] * (len(table) - 1)], pa.list_(pa.string())))
 
 
 def _connect(address: str | None, **settings: Any) -> Any:
