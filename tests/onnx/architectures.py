@@ -214,11 +214,15 @@ def seeded(name):
     return module, torch.randn(shape)
 
 
-def export(module, x, path, exporter, opset=None):
+def export(module, x, path, exporter, opset=None, free=()):
+    """`free` lists the input's axes that may have any size."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if exporter == "dynamo":
             pytest.importorskip("onnxscript")
+            sizes = {"dynamic_shapes": (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)}
+        else:
+            sizes = {"dynamic_axes": {"x": {axis: f"size{axis}" for axis in free}}}
         torch.onnx.export(
             module.eval(),
             (x,),
@@ -227,5 +231,6 @@ def export(module, x, path, exporter, opset=None):
             dynamo=exporter == "dynamo",
             opset_version=opset,
             verbose=False,
+            **(sizes if free else {}),
         )
     return path

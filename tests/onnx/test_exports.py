@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import weldnn
-from tests.onnx.models import assert_close, normal, run_onnxruntime
+from tests.onnx.models import agrees, assert_close, normal, run_onnxruntime
 from weldnn import formats
 from weldnn.compiler import planner
 from weldnn.compiler.backend import Options
@@ -58,6 +58,27 @@ def test_each_attention_is_one_launch(name, exporter, exported):
     lowered = planner.lower(specialize(formats.read(path), {"x": feeds["x"].shape}), Options("fp16"), Target())
     launches = planner.assemble(lowered, planner.untuned(lowered, Target())).plan.launches
     assert [launch.kernel.name for launch in launches].count("attention") == ATTENTIONS.get(name, 0)
+
+
+OTHER_SHAPES = {
+    "convnext": (3, 3, 96, 32),
+    "shufflenet_v2": (1, 3, 47, 81),
+    "unet": (1, 3, 20, 28),
+    "vit": (3, 3, 64, 64),
+    "dinov2": (1, 3, 84, 28),
+    "detr": (3, 3, 50, 70),
+    "yolo_v8_head": (1, 3, 40, 24),
+}
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize("name", OTHER_SHAPES)
+def test_an_export_with_free_sizes_takes_others(name, exporter, tmp_path):
+    (module, x), feeds = seeded(name), {"x": normal(*OTHER_SHAPES[name])}
+    free = [axis for axis, size in enumerate(x.shape) if size != feeds["x"].shape[axis]]
+    path = export(module, x, tmp_path / "model.onnx", exporter, free=free)
+    for device in "cpu", "interpret":
+        agrees(path, feeds, device, TOLERANCES["fp32"])
 
 
 @pytest.fixture
