@@ -135,7 +135,7 @@ def test_an_input_is_never_overwritten(command, x, output):
     [
         ("missing.onnx x.npy", "missing.onnx: cannot read the model"),
         ("x.npy conv.onnx", "x.npy: this is not an ONNX model"),
-        ("conv.onnx .", ".: Is a directory"),
+        ("conv.onnx .", ".: the folder holds no photos or videos"),
         ("conv.onnx x.npy --weights random", "--weights must be left out"),
         ("conv.onnx x.npy --device gpu", "device 'gpu' is none of"),
         ("conv.onnx x.npy --precision half", "precision 'half' is none of"),

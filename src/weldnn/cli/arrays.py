@@ -12,6 +12,7 @@ from weldnn.errors import InputError
 from weldnn.graph.types import Array
 
 SUFFIXES = (".npy", ".npz")
+MAGICS = np.lib.format.MAGIC_PREFIX, b"PK"
 
 
 def read(path: Path) -> Array | dict[str, Array]:
@@ -19,7 +20,7 @@ def read(path: Path) -> Array | dict[str, Array]:
     with path.open("rb") as file:
         if not (start := file.peek(6)):
             raise InputError(f"{path}: the file is empty")
-        if not start.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+        if not start.startswith(MAGICS):
             raise InputError(f"{path}: this is not a .npy or .npz file; save the input with numpy.save")
         try:
             loaded = np.load(file, allow_pickle=False)

@@ -94,7 +94,7 @@ def _holds_arrays(path: Path) -> bool:
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return file.read(6).startswith(np.lib.format.MAGIC_PREFIX)
+                return file.read(6).startswith(arrays.MAGICS)
     return False
 
 
