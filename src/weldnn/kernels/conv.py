@@ -9,10 +9,11 @@ import triton.language as tl
 
 from weldnn.kernels import conv_boxes
 from weldnn.kernels.access import fetch, finish
-from weldnn.kernels.call import Aligned, Call, Counters, Scratch, Size, Target, Task, cdiv
+from weldnn.kernels.call import Aligned, Call, Size, Target, Task, cdiv
 from weldnn.kernels.conv_problem import ConvConfig, ConvProblem, Operand
 from weldnn.kernels.conv_search import candidates, untuned
-from weldnn.kernels.intrinsics import arrives_last, dot, prefetch, program, release, wait
+from weldnn.kernels.conv_split import add_up, hand_in, share, split_of
+from weldnn.kernels.intrinsics import dot, prefetch, program, release, wait
 from weldnn.kernels.tensor import Tensor
 from weldnn.kernels.window import Axis, origins, shifts, window_axes
 
@@ -71,18 +72,17 @@ def _accumulate(
     located: tl.tuple,
     group: tl.tensor,
     n: tl.tensor,
-    parts: int,
+    split: tl.tuple,
     BK: tl.constexpr,
-    SPLIT: tl.constexpr,
     TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> tl.tensor:
     depth = source.taps * source.channels
     steps = (depth + BK - 1) // BK
     first = group * 0
-    if SPLIT:
-        first += tl.program_id(1) * steps // parts
-        steps = ((tl.program_id(1) + 1) * steps // parts - first).to(tl.int32)
+    if split is not None:
+        skipped, steps = share(split, steps)
+        first += skipped
     pixels = source.x + group * source.channels + located[0]
     filters = source.w + n * depth
     for j in range(steps):
@@ -118,25 +118,19 @@ def conv(
     schedule: tl.tensor,
     sources: tl.tuple,
     out: tl.tuple,
-    partials: tl.tensor,
-    counters: tl.tensor,
     pixels: int,
     filters: int,
     width: int,
     groups: int,
-    parts: int,
+    split: tl.tuple,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    SPLIT: tl.constexpr,
     EARLY: tl.constexpr,
     TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> None:
-    """`filters` and `width`, which adds the output's lanes, count within one group.
-
-    SPLIT is 0 if the depth is not split, and else how many of its `parts` are loaded at a time to be added up.
-    """
+    """`filters` and `width`, which adds the output's lanes, count within one group."""
     index = program(schedule)
     across = (width + BN - 1) // BN
     group = index // across % groups
@@ -154,23 +148,17 @@ def conv(
         operands = fetch(out, m, c, rows, columns)
     total = tl.zeros((BN, BM) if TURNED else (BM, BN), tl.float32)
     for i in tl.static_range(len(sources)):
-        total = _accumulate(total, sources[i], located[i], group, n, parts, BK, SPLIT, TURNED, ELEMENT)
+        total = _accumulate(total, sources[i], located[i], group, n, split, BK, TURNED, ELEMENT)
     release(schedule)
     if TURNED:
         total = total.T
 
     last = True
-    if SPLIT:
-        cells = partials + index * (parts * BM * BN) + tl.arange(0, BM)[:, None] * BN + tl.arange(0, BN)[None, :]
-        tl.store(cells + tl.program_id(1) * (BM * BN), total, rows)
-        last = arrives_last(counters + index, parts)
+    if split is not None:
+        last, sums = hand_in(split, index, total, rows)
     if last:
-        if SPLIT:
-            total = tl.zeros((BM, BN), tl.float32)
-            for first in range(0, parts, SPLIT):
-                for part in tl.static_range(SPLIT):
-                    live = rows & (first + part < parts)
-                    total += tl.load(cells + (first + part) * (BM * BN), live, 0.0, cache_modifier=".cg")
+        if split is not None:
+            total = add_up(split, sums, rows)
         if EARLY:
             finish(out, (total,), operands, m, c, rows, columns)
         else:
@@ -208,12 +196,10 @@ class Convolution(Task[ConvConfig]):
         if config.box:
             return conv_boxes.call(p, config)
         tiles = cdiv(p.pixels, config.rows) * cdiv(p.width, config.columns) * p.groups
-        split = config.split > 1
         arguments = {
+            "split": split_of(config, tiles),
             "sources": tuple(_source(operand, config) for operand in p.operands),
             "out": p.out,
-            "partials": Scratch("fp32", tiles * config.split * config.rows * config.columns) if split else None,
-            "counters": Counters(tiles) if split else None,
             "pixels": Aligned(p.pixels) if p.stores_along_pixels else Size(p.pixels),
             "filters": Size(p.filters),
             "width": Aligned(p.width),
@@ -221,8 +207,6 @@ class Convolution(Task[ConvConfig]):
             "BM": config.rows,
             "BN": config.columns,
             "BK": config.depth,
-            "parts": Size(config.split) if split else 1,
-            "SPLIT": min(8, max(2, 128 * config.warps * 32 // (config.rows * config.columns))) if split else 0,
             "EARLY": config.early,
             "TURNED": config.turned,
             "ELEMENT": p.element,

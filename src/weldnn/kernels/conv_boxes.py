@@ -19,6 +19,7 @@ import triton.language as tl
 from weldnn.kernels.access import fetch, finish
 from weldnn.kernels.call import Aligned, Boxes, Call, Size, cdiv
 from weldnn.kernels.conv_problem import ConvConfig, ConvProblem, Operand
+from weldnn.kernels.conv_split import add_up, hand_in, share, split_of
 from weldnn.kernels.intrinsics import BACKWARDS, dot, prefetch, release, wait
 from weldnn.kernels.tensor import Tensor
 from weldnn.kernels.window import shifts
@@ -40,6 +41,14 @@ class Part(NamedTuple):
     pixels: int
 
 
+class Tiling(NamedTuple):
+    sizes: tuple[Size, ...]
+    box: tuple[int, ...]
+    parts: tuple[Part, ...]
+    tiles: Size
+    width: Aligned
+
+
 class Source(NamedTuple):
     x: tuple[Boxes, ...]
     """For each part."""
@@ -58,12 +67,17 @@ def _accumulate(
     source: tl.tuple,
     corners: tl.tuple,
     n: tl.tensor,
+    split: tl.tuple,
     BK: tl.constexpr,
     TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> tl.tuple:
     per_tap = (source.channels + BK - 1) // BK
-    for step in range(source.taps * per_tap):
+    first, steps = n * 0, source.taps * per_tap
+    if split is not None:
+        first, steps = share(split, steps)
+    for taken in range(steps):
+        step = first + taken
         tap = step // per_tap if source.taps > 1 else step * 0
         channel = (step - tap * per_tap) * BK
         places = shifts(tap, source.axes)
@@ -101,47 +115,66 @@ def _place(part: tl.tuple, origin: tl.tuple, sizes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _complete(
+    total: tl.tensor,
+    cells: tl.tuple,
+    c: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tuple,
+    tile: tl.tensor,
+    split: tl.tuple,
+) -> None:
+    """`cells` has a part's pixels, their mask and, if they were loaded early, the epilogue's operands."""
+    m, rows, last = cells[0], cells[1], True
+    if split is not None:
+        last, sums = hand_in(split, tile, total, rows)
+    if last:
+        if split is not None:
+            total = add_up(split, sums, rows)
+        finish(out, (total,), cells[2] if len(cells) > 2 else fetch(out, m, c, rows, columns), m, c, rows, columns)
+
+
+@triton.jit
 def _tile(
     index: tl.tensor,
     schedule: tl.tensor,
     sources: tl.tuple,
     out: tl.tuple,
-    sizes: tl.tuple,
-    box: tl.tuple,
-    parts: tl.tuple,
-    tiles: int,
-    width: int,
+    tiling: tl.tuple,
+    split: tl.tuple,
     BN: tl.constexpr,
     BK: tl.constexpr,
     EARLY: tl.constexpr,
     TURNED: tl.constexpr,
     ELEMENT: tl.constexpr,
 ) -> None:
-    index = tl.where((schedule & BACKWARDS) != 0, tiles - 1 - index, index) & 0x7FFFFFFF
-    across = (width + BN - 1) // BN
-    n, index = index % across * BN, index // across
+    index = tl.where((schedule & BACKWARDS) != 0, tiling.tiles - 1 - index, index) & 0x7FFFFFFF
+    across = (tiling.width + BN - 1) // BN
+    n, rest = index % across * BN, index // across
     c = (n + tl.arange(0, BN))[None, :]
+    columns = c < tiling.width
     origin: tl.tuple = ()
-    for i in tl.static_range(len(box) - 1, -1, -1):
-        along = (sizes[i] + box[i] - 1) // box[i]
-        origin = ((index % along if i > 0 else index) * box[i],) + origin
-        index = index // along
+    for i in tl.static_range(len(tiling.box) - 1, -1, -1):
+        along = (tiling.sizes[i] + tiling.box[i] - 1) // tiling.box[i]
+        origin = ((rest % along if i > 0 else rest) * tiling.box[i],) + origin
+        rest = rest // along
     corners: tl.tuple = ()
     cells: tl.tuple = ()
     totals: tl.tuple = ()
-    for j in tl.static_range(len(parts)):
-        placed = _place(parts[j], origin, sizes)
+    for j in tl.static_range(len(tiling.parts)):
+        placed = _place(tiling.parts[j], origin, tiling.sizes)
         corners = corners + (placed[0],)
         if EARLY:
-            cells = cells + ((placed[1], placed[2], fetch(out, placed[1], c, placed[2], c < width)),)
+            cells = cells + ((placed[1], placed[2], fetch(out, placed[1], c, placed[2], columns)),)
         else:
             cells = cells + ((placed[1], placed[2]),)
-        totals = totals + (tl.zeros((BN, parts[j].pixels) if TURNED else (parts[j].pixels, BN), tl.float32),)
+        totals = totals + (
+            tl.zeros((BN, tiling.parts[j].pixels) if TURNED else (tiling.parts[j].pixels, BN), tl.float32),
+        )
     for i in tl.static_range(len(sources)):
-        totals = _accumulate(totals, sources[i], corners, n, BK, TURNED, ELEMENT)
-    for j in tl.static_range(len(parts)):
-        operands = cells[j][2] if EARLY else fetch(out, cells[j][0], c, cells[j][1], c < width)
-        finish(out, (totals[j].T if TURNED else totals[j],), operands, cells[j][0], c, cells[j][1], c < width)
+        totals = _accumulate(totals, sources[i], corners, n, split, BK, TURNED, ELEMENT)
+    for j in tl.static_range(len(tiling.parts)):
+        _complete(totals[j].T if TURNED else totals[j], cells[j], c, columns, out, index, split)
 
 
 @triton.jit
@@ -149,11 +182,8 @@ def conv_boxes(
     schedule: tl.tensor,
     sources: tl.tuple,
     out: tl.tuple,
-    sizes: tl.tuple,
-    box: tl.tuple,
-    parts: tl.tuple,
-    tiles: int,
-    width: int,
+    tiling: tl.tuple,
+    split: tl.tuple,
     BN: tl.constexpr,
     BK: tl.constexpr,
     RESIDENT: tl.constexpr,
@@ -165,10 +195,10 @@ def conv_boxes(
         prefetch(schedule, sources[i].weights, sources[i].kilobytes)
     wait(schedule)
     if RESIDENT:
-        for index in tl.range(tl.program_id(0), tiles, RESIDENT, flatten=True):
-            _tile(index, schedule, sources, out, sizes, box, parts, tiles, width, BN, BK, EARLY, TURNED, ELEMENT)
+        for index in tl.range(tl.program_id(0), tiling.tiles, RESIDENT, flatten=True):
+            _tile(index, schedule, sources, out, tiling, None, BN, BK, EARLY, TURNED, ELEMENT)
     else:
-        _tile(tl.program_id(0), schedule, sources, out, sizes, box, parts, tiles, width, BN, BK, EARLY, TURNED, ELEMENT)
+        _tile(tl.program_id(0), schedule, sources, out, tiling, split, BN, BK, EARLY, TURNED, ELEMENT)
     release(schedule)
 
 
@@ -240,16 +270,14 @@ def _source(operand: Operand, config: ConvConfig, pixels: int) -> Source:
 
 
 def call(problem: ConvProblem, config: ConvConfig) -> Call:
-    extents = sizes(problem)
+    extents, parts = sizes(problem), parts_of(config.box)
     tiles = math.prod(map(cdiv, extents, config.box)) * cdiv(problem.width, config.columns)
+    assert config.split == 1 or (len(parts) == 1 and not config.resident)
     arguments = {
+        "split": split_of(config, tiles),
         "sources": tuple(_source(operand, config, problem.pixels) for operand in problem.operands),
         "out": problem.out,
-        "sizes": tuple(map(Size, extents)),
-        "box": config.box,
-        "parts": parts_of(config.box),
-        "tiles": Size(tiles),
-        "width": Aligned(problem.width),
+        "tiling": Tiling(tuple(map(Size, extents)), config.box, parts, Size(tiles), Aligned(problem.width)),
         "BN": config.columns,
         "BK": config.depth,
         "RESIDENT": config.resident,
@@ -257,4 +285,6 @@ def call(problem: ConvProblem, config: ConvConfig) -> Call:
         "TURNED": config.turned or len(config.box) > 1,
         "ELEMENT": problem.element,
     }
-    return Call(conv_boxes, (min(config.resident or tiles, tiles),), arguments, config.warps, config.stages)
+    return Call(
+        conv_boxes, (min(config.resident or tiles, tiles), config.split), arguments, config.warps, config.stages
+    )

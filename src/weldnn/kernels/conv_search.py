@@ -35,7 +35,25 @@ _TILES: list[_Tile] = [
     (256, 128, 128, 8, 4),
 ]
 
-_UNEVEN_TILES: list[_Tile] = [
+_BOX_TILES: list[_Tile] = [
+    *(tile for tile in _TILES if tile[0] >= 64),
+    (16, 64, 512, 4, 4),
+    (32, 64, 256, 4, 4),
+    (32, 64, 512, 4, 4),
+    (64, 16, 512, 4, 4),
+    (64, 32, 512, 4, 4),
+    (64, 64, 128, 4, 7),
+    (64, 64, 256, 4, 6),
+    (64, 64, 512, 4, 3),
+    (64, 128, 128, 8, 6),
+    (64, 128, 256, 8, 4),
+    (128, 64, 128, 4, 6),
+    (128, 64, 256, 4, 4),
+    (128, 128, 128, 4, 5),
+    (128, 128, 256, 8, 3),
+    (48, 64, 512, 4, 3),
+    (96, 64, 256, 4, 4),
+    (96, 128, 256, 8, 4),
     (48, 64, 256, 4, 4),
     (80, 64, 256, 4, 4),
     (80, 128, 128, 4, 4),
@@ -52,7 +70,6 @@ _UNEVEN_TILES: list[_Tile] = [
     (320, 64, 128, 4, 4),
     (320, 128, 128, 8, 4),
 ]
-"""For the bulk copy engine only."""
 
 RANKED = 12
 """How many of the estimate's best are timed. On the benchmark's layers, all the others together gain under 1%."""
@@ -65,7 +82,10 @@ def _shared_bytes(problem: ConvProblem, config: ConvConfig) -> int:
 
 def _steps(problem: ConvProblem, config: ConvConfig) -> int:
     if config.box:
-        return sum(operand.window.taps * cdiv(operand.channels, config.depth) for operand in problem.operands)
+        return sum(
+            cdiv(operand.window.taps * cdiv(operand.channels, config.depth), config.split)
+            for operand in problem.operands
+        )
     return sum(cdiv(operand.depth, config.depth * config.split) for operand in problem.operands)
 
 
@@ -93,30 +113,40 @@ def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float
     load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (1.4e5 if config.box else 1e5)
     each = cdiv(_programs(problem, config), target.processors)
     busy = each * (steps * math.hypot(compute, load) + area / 5.7e4)
-    waiting = cdiv(each, _together(problem, config, target)) * (0.94 + area / config.warps / 6900)
+    waiting = cdiv(each, _together(problem, config, target)) * (
+        0.94 + area / config.warps / 6900 + steps * 0.2 / (config.stages - 1)
+    )
     merging = 1.2 + config.split * area / 2.3e4 if config.split > 1 else 0
     return busy + waiting * (0.96 if config.resident else 1) + merging
 
 
-def _pointer_configs(problem: ConvProblem, target: Target, tiles: Sequence[_Tile]) -> Iterator[ConvConfig]:
-    size, deepest = size_of(problem.element), max(operand.depth for operand in problem.operands)
+def _fitted(problem: ConvProblem, target: Target, tiles: Sequence[_Tile], deepest: int) -> Iterator[ConvConfig]:
+    """The tiles cut down to the problem and the GPU. A step takes no more than `deepest`."""
+    size, whole = size_of(problem.element), max(operand.depth for operand in problem.operands)
     for rows, columns, depth_bytes, warps, stages in tiles:
         if problem.element == "fp32" and rows * columns > 32 * warps * 64:  # It needs two accumulators.
             warps *= 2
-        columns, depth = (
-            min(columns, max(16, power_of_two(problem.width))),
-            min(depth_bytes // size, power_of_two(deepest)),
-        )
         if warps > 8 or rows > max(64, power_of_two(problem.pixels)):
             continue
-        early = rows * columns <= 2048 * warps or (deepest <= 256 and rows * columns <= 4096 * warps)
-        config = ConvConfig(rows, columns, max(16, depth), warps, min(stages, cdiv(deepest, depth) + 1), early=early)
+        columns = min(columns, max(16, power_of_two(problem.width)))
+        depth = max(16, min(depth_bytes // size, power_of_two(deepest)))
+        early = rows * columns <= 2048 * warps or (whole <= 256 and rows * columns <= 4096 * warps)
+        config = ConvConfig(rows, columns, depth, warps, min(stages, cdiv(whole, depth) + 1), early=early)
         while _shared_bytes(problem, config) > target.shared_memory and config.stages > 2:
             config = config._replace(stages=config.stages - 1)
         if _shared_bytes(problem, config) <= target.shared_memory:
             yield config
-            room = min(target.processors // _programs(problem, config), _steps(problem, config) // 2, 16)
-            yield from (config._replace(split=split) for split in {room, room // 2, room // 4} if split > 1)
+
+
+def _splits(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
+    room = min(target.processors // _programs(problem, config), _steps(problem, config) // 2, 16)
+    return (config._replace(split=split) for split in {room, room // 2, room // 4} if split > 1)
+
+
+def _pointer_configs(problem: ConvProblem, target: Target, tiles: Sequence[_Tile]) -> Iterator[ConvConfig]:
+    for config in _fitted(problem, target, tiles, max(operand.depth for operand in problem.operands)):
+        yield config
+        yield from _splits(problem, config, target)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,26 +160,31 @@ def _box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
     return min(boxes, key=lambda box: (math.prod(map(cdiv, sizes, box)), abs(box[-1] - 16), box))
 
 
-def _box_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
+def _box_configs(problem: ConvProblem, target: Target) -> Iterator[ConvConfig]:
     sizes = conv_boxes.sizes(problem)
-    if config.split > 1 or config.rows < 48 or (config.columns < 64 and (len(sizes) > 1 or config.turned)):
+    for tile in _fitted(problem, target, _BOX_TILES, max(operand.channels for operand in problem.operands)):
+        even = tile.rows == power_of_two(tile.rows)
+        # The first operand of a product has 64 rows at least, and cannot be a box of several axes.
+        config = tile._replace(box=_box(sizes, tile.rows), turned=len(sizes) > 1 or tile.rows < 64 or not even)
+        if (config.turned and config.columns < 64) or not conv_boxes.fits(problem, config.box):
+            continue
+        yield config
+        if even:  # In a loop over tiles, the assembler makes two products a step wait for each other.
+            yield from _splits(problem, config, target)
+            yield from _residents(problem, config, target)
+
+
+def _residents(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
+    if len(problem.operands) > 1 or _programs(problem, config) <= 2 * target.processors:
         return
-    depth = min(config.depth, power_of_two(max(operand.channels for operand in problem.operands)))
-    boxed = config._replace(box=_box(sizes, config.rows), depth=depth)
-    if not conv_boxes.fits(problem, boxed.box):
-        return
-    yield boxed
-    # In a loop over tiles, the assembler makes two products a step wait for each other.
-    single = len(problem.operands) == len(conv_boxes.parts_of(boxed.box)) == 1
-    if single and _programs(problem, boxed) > 2 * target.processors:
-        # A residual that is loaded early is held once for each stage there, and spills.
-        residual = any(isinstance(x, Tensor) and x.shape == problem.out.frame.shape for x in problem.out.operands)
-        looped = boxed._replace(stages=max(boxed.stages, 3), early=boxed.early and not residual)
-        area = boxed.rows * boxed.columns
-        if together := min(target.shared_memory // (_shared_bytes(problem, looped) + 2 * area), 1 + (area <= 8192)):
-            yield looped._replace(resident=together * target.processors)
-        if together < 2 <= target.shared_memory // (_shared_bytes(problem, looped) + area) and looped.warps == 4:
-            yield looped._replace(resident=2 * target.processors, early=False)  # One stores while the other multiplies.
+    # A residual that is loaded early is held once for each stage, and spills.
+    residual = any(isinstance(x, Tensor) and x.shape == problem.out.frame.shape for x in problem.out.operands)
+    looped = config._replace(stages=max(config.stages, 3), early=config.early and not residual)
+    area, shared = config.rows * config.columns, _shared_bytes(problem, looped)
+    if together := min(target.shared_memory // (shared + 2 * area), 1 + (area <= 8192)):
+        yield looped._replace(resident=together * target.processors)
+    if together < 2 <= target.shared_memory // (shared + area) and looped.warps == 4:
+        yield looped._replace(resident=2 * target.processors, early=False)  # One stores while the other multiplies.
 
 
 def _overlaps(problem: ConvProblem) -> bool:
@@ -169,15 +204,10 @@ def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
     def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
         return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
 
-    pointers, boxes, uneven = ranked(list(_pointer_configs(problem, target, _TILES))), [], list[ConvConfig]()
-    if target.arch >= 90 and conv_boxes.suits(problem):
-        boxes = [boxed for config in pointers for boxed in _box_configs(problem, config, target)]
-        for config in _pointer_configs(problem, target, _UNEVEN_TILES):
-            uneven += _box_configs(problem, config._replace(turned=True), target)
+    pointers = ranked(list(_pointer_configs(problem, target, _TILES)))
+    boxes = list(_box_configs(problem, target)) if target.arch >= 90 and conv_boxes.suits(problem) else []
     best = ranked(pointers + boxes)[:RANKED]
     variants = [config._replace(early=not config.early) for config in [c for c in best if not c.resident][:2]]
-    limit = 1.1 * _estimate(problem, best[0], target)
-    variants += [config for config in ranked(uneven)[:4] if _estimate(problem, config, target) < limit]
     variants += [c._replace(turned=True) for c in pointers[:4] if (c.rows, c.columns, c.split) == (128, 64, 1)][:1]
     if _overlaps(problem):
         plain = [config for config in pointers if config.split == 1][:4]
