@@ -63,6 +63,24 @@ def test_the_tuner_drops_a_candidate_with_wrong_results(device, tmp_path, monkey
     assert "dropped" in caplog.text and "warps=1" in caplog.text
 
 
+def test_a_new_size_compiles_ahead_for_later_ones(device, tmp_path, monkeypatch):
+    """Even with a cache that cannot be written."""
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setenv("WELDNN_JOBS", "4")
+    b, kernels = weldnn.Builder(), []
+    x = b.input("x", ("pixels", 64))
+    with weldnn.load(b.build(b.linear(x, np.ones((256, 64)))), device=device) as net:
+        for pixels in 8, 1 << 16, 1 << 12:
+            feeds = {"x": np.ones((pixels, 64), np.float32)}
+            assert (net.run(feeds)["output"] == 64).all()
+            kernels += net._program(feeds).plan.kernels
+            if pixels == 1 << 16:
+                for name in "_here", "_workers":
+                    monkeypatch.setattr(build, name, lambda: pytest.fail("it compiled"))
+    assert len(set(kernels)) == 3
+
+
 def test_a_tensor_of_more_than_2_to_the_31_elements(device):
     """It is made and reduced on the GPU. Each row's sum depends on every element's having its own address."""
     random = np.random.default_rng(0)

@@ -10,6 +10,8 @@ import pytest
 
 from tests.core import networks
 from tests.core.harness import Case
+from weldnn.compiler import planner
+from weldnn.kernels.call import Target
 from weldnn.kernels.layout import Layout
 from weldnn.plan.arena import ancestors, arena_users, successions
 from weldnn.plan.checks import BrokenPlan, check
@@ -30,6 +32,15 @@ def test_resnet_50_at_batch_64():
     plan = Case(lambda t: networks.resnet50(t, 64)).plan("fp16")
     assert plan.block_bytes("arena") < 350e6
     assert len(plan.launches) <= 53, "49 convolutions, a dense layer, two pools and the input's copy"
+
+
+def test_the_kernels_of_other_sizes_are_foreseen():
+    def layers(side):
+        return Case(lambda t: t.mix(t.conv(t.x(1, 256, side, side), t.w(128, 256, 3, 3), padding=1), 128, 256))
+
+    foreseen = set(planner.at_other_sizes(layers(40).lower("fp16"), Target()))
+    needed = {kernel for side in (8, 16, 32, 64, 128) for kernel in layers(side).plan("fp16").kernels[1:]}
+    assert len(needed) >= 5 and needed <= foreseen
 
 
 @pytest.mark.parametrize(

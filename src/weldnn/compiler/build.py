@@ -25,6 +25,14 @@ _FOR_THREADS = 5
 Compiler = Callable[[Kernel, int], Binary | str]
 
 
+def jobs() -> int:
+    return int(os.environ.get("WELDNN_JOBS") or len(os.sched_getaffinity(0)))
+
+
+def is_cached(kernel: Kernel, arch: int) -> bool:
+    return cache.read("kernel", triton_internals.kernel_key(kernel, arch)) is not None
+
+
 def build(
     kernels: Iterable[Kernel], arch: int, advance: Callable[[], None] = lambda: None
 ) -> dict[Kernel, Binary | str]:
@@ -36,7 +44,7 @@ def build(
             built[kernel] = _unpacked(stored)
             advance()
     if missing := [kernel for kernel in keys if kernel not in built]:
-        count = min(len(missing), int(os.environ.get("WELDNN_JOBS") or len(os.sched_getaffinity(0))))
+        count = min(len(missing), jobs())
         with _workers() if len(missing) > _FOR_THREADS and count > 1 and sys.executable else _here() as compiler:
             pool = ThreadPoolExecutor(max(count, 1))
             try:

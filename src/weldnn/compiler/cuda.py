@@ -15,14 +15,16 @@ class CudaBackend:
     def __init__(self, gpu: Gpu, options: Options) -> None:
         self.name = gpu.device
         self.options, self.residents = options, Residents(gpu)
+        self._has_planned = False
 
     def prepare(self, graph: Graph, tune: bool) -> Executable:
         target = self.residents.target
         lowered = planner.lower(graph, self.options, target)
         choices = planner.untuned(lowered, target)
         with self.residents.gpu:
+            is_another_size, self._has_planned = self._has_planned, True
             if not tune:
-                return self.load(lowered, choices)
+                return self.load(lowered, choices, is_another_size)
             from weldnn.compiler.tune import Tuner
 
             tuner = Tuner(self.residents)
@@ -30,11 +32,15 @@ class CudaBackend:
             tuner.schedule(executable)
             return executable
 
-    def load(self, lowered: Lowered, choices: list[Choice]) -> Executable:
+    def load(self, lowered: Lowered, choices: list[Choice], expect_more_sizes: bool = False) -> Executable:
         """A kernel that does not fit this GPU gives way to its task's next candidate."""
         tried: list[set[object]] = [set() for _ in choices]
         while True:
             planned = planner.assemble(lowered, choices)
+            if expect_more_sizes:
+                self.residents.compile_ahead(
+                    planned.plan.kernels, planner.at_other_sizes(lowered, self.residents.target)
+                )
             functions, failures = self.residents.functions(planned.plan.kernels)
             if not failures:
                 constants = self.residents.constants(planned.packings)

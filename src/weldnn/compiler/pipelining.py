@@ -53,7 +53,7 @@ def _rearranged(first: Work, second: Work, target: Target) -> list[Work] | None:
     results = [tensor for _, tensor in moments.out.outputs + out.outputs]
     for start in range(0, batch, step):
         piece = _Piece(range(start, min(start + step, batch)), results)
-        reader = Reader(piece.tensor(x, frame), piece.frame(frame))
+        reader = Reader(piece.tensor(x, frame), piece.frame(frame), again=True)
         behind = 2 * IN_FLIGHT - 1 if len(works) >= 2 * IN_FLIGHT else 0
         works.append(replace(first, task=Reduction(moments.kind, reader, piece.epilogue(moments.out)), behind=behind))
         works.append(replace(second, task=Pointwise(piece.epilogue(out))))

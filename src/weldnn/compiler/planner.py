@@ -1,6 +1,6 @@
 """A concrete graph to a plan. Nothing here needs a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from weldnn.compiler import rules  # noqa: F401
@@ -14,6 +14,7 @@ from weldnn.graph.types import Unsupported
 from weldnn.kernels.call import Target
 from weldnn.kernels.tensor import Packing, element_of
 from weldnn.passes import for_kernels
+from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Plan, Schedule
 
 DEFAULT_SCHEDULE = Schedule.OVERLAP | Schedule.RELEASE_LATE | Schedule.PREFETCH | Schedule.BACKWARDS
@@ -51,6 +52,15 @@ def _check_ports(graph: Graph) -> None:
 
 def untuned(lowered: Lowered, target: Target) -> list[Choice]:
     return [Choice(work.task.untuned(target)) for work in lowered.work]
+
+
+def at_other_sizes(lowered: Lowered, target: Target) -> Iterator[Kernel]:
+    """The kernels that the same model is likely to need, untuned, for other input sizes."""
+    for work in lowered.work:
+        for config in work.task.usual(target):
+            assembly = Assembly()
+            assembly.add(work, Choice(config))
+            yield assembly.launches[0].kernel
 
 
 def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:

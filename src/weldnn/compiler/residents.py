@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
-from weldnn.compiler.build import build
+from weldnn.compiler.build import build, is_cached, jobs
 from weldnn.kernels.call import Target
 from weldnn.kernels.tensor import Packing
-from weldnn.plan.kernel import Kernel
+from weldnn.plan.kernel import Binary, Kernel
 from weldnn.runtime.gpu import Gpu
 from weldnn.runtime.graph import Function
 from weldnn.runtime.memory import Allocation, Stream
+
+_AHEAD = 4
+"""The most kernels that each core compiles ahead at a time, which takes a second or two."""
 
 
 class Residents:
@@ -21,6 +24,7 @@ class Residents:
         self.gpu, self.stream = gpu, Stream(gpu)
         self.target = Target(gpu.arch, gpu.processors, gpu.shared_memory, gpu.cache)
         self._functions: WeakValueDictionary[Kernel, Function] = WeakValueDictionary()
+        self._ahead: dict[Kernel, Binary | str] = {}
         self._constants: WeakValueDictionary[str, Allocation] = WeakValueDictionary()
 
     def functions(
@@ -29,9 +33,10 @@ class Residents:
         """The kernels that can run here, and for the others, why not."""
         found = {kernel: self._functions.get(kernel) for kernel in kernels}
         functions, failures = {kernel: function for kernel, function in found.items() if function}, {}
-        for kernel, binary in build(
-            (kernel for kernel in found if kernel not in functions), self.gpu.arch, advance
-        ).items():
+        missing = [kernel for kernel in found if kernel not in functions]
+        binaries = {kernel: self._ahead[kernel] for kernel in missing if kernel in self._ahead}
+        binaries |= build((kernel for kernel in missing if kernel not in binaries), self.gpu.arch, advance)
+        for kernel, binary in binaries.items():
             if isinstance(binary, str):
                 failures[kernel] = binary
             elif binary.shared > self.gpu.shared_memory:
@@ -39,6 +44,16 @@ class Residents:
             else:
                 functions[kernel] = self._functions[kernel] = Function(self.gpu, kernel.name, binary)
         return functions, failures
+
+    def compile_ahead(self, needed: Iterable[Kernel], likely: Iterable[Kernel]) -> None:
+        """If a needed kernel must be compiled, some likely ones are too, so that the caller seldom waits again."""
+
+        def is_missing(kernel: Kernel) -> bool:
+            return not (kernel in self._functions or kernel in self._ahead or is_cached(kernel, self.gpu.arch))
+
+        if missing := list(filter(is_missing, needed)):
+            more = [kernel for kernel in dict.fromkeys(likely) if kernel not in missing and is_missing(kernel)]
+            self._ahead |= build(missing + more[: _AHEAD * jobs()], self.gpu.arch)
 
     def share(self, constants: Mapping[str, Allocation]) -> None:
         """Takes in weights that are on the GPU already."""

@@ -23,7 +23,7 @@ from weldnn.compiler.trial import Bench, Candidate, Trial, comparison
 from weldnn.plan.plan import Launch, Schedule
 from weldnn.runtime.executable import Executable
 
-FINALISTS = 3
+FINALISTS = 4
 _WITHIN = 1.15
 """A finalist is at most this much slower than the best."""
 

@@ -58,6 +58,8 @@ class Reader:
 
     tensor: Tensor
     frame: Frame
+    again: bool = False
+    """Whether it is soon read again, and so is the last to leave the L2 cache."""
 
 
 @dataclass(frozen=True)

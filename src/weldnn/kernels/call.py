@@ -118,6 +118,10 @@ class Task(ABC, Generic[Config]):
     def untuned(self, target: Target) -> Config:
         return self.configs(target)[0]
 
+    def usual(self, target: Target) -> Sequence[Config]:
+        """What `untuned` may give at other sizes."""
+        return ()
+
     @property
     def flops(self) -> int:
         return 0

@@ -43,7 +43,10 @@ class Code:
         self.items += Generated(f"{name}_read"), reader.tensor
         rows, columns = self._offsets(reader.tensor, reader.frame)
         address = f"a[1] + ({rows or '0 * m'}) + ({columns or '0 * c'})"
-        self._function(f"{name}_read(a, m, c, rows, columns)", [f"return tl.load({address}, rows & columns, 0)"])
+        eviction = ", eviction_policy='evict_last'" if reader.again else ""
+        self._function(
+            f"{name}_read(a, m, c, rows, columns)", [f"return tl.load({address}, rows & columns, 0{eviction})"]
+        )
 
     def _epilogue(self, name: str, epilogue: Epilogue) -> None:
         self.items += Generated(f"{name}_fetch"), Generated(f"{name}_finish")

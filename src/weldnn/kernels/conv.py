@@ -11,7 +11,7 @@ from weldnn.kernels import conv_boxes
 from weldnn.kernels.access import fetch, finish
 from weldnn.kernels.call import Aligned, Call, Size, Target, Task, cdiv
 from weldnn.kernels.conv_problem import ConvConfig, ConvProblem, Operand
-from weldnn.kernels.conv_search import candidates, untuned
+from weldnn.kernels.conv_search import candidates, untuned, usual
 from weldnn.kernels.conv_split import add_up, hand_in, share, split_of
 from weldnn.kernels.intrinsics import dot, prefetch, program, release, wait
 from weldnn.kernels.tensor import Tensor
@@ -190,6 +190,9 @@ class Convolution(Task[ConvConfig]):
 
     def untuned(self, target: Target) -> ConvConfig:
         return untuned(self.problem, target)
+
+    def usual(self, target: Target) -> Sequence[ConvConfig]:
+        return usual(self.problem, target)
 
     def call(self, config: ConvConfig) -> Call:
         p = self.problem

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from weldnn.kernels import conv_boxes
 from weldnn.kernels.call import Target, cdiv, power_of_two
@@ -14,6 +14,7 @@ _Tile = tuple[int, int, int, int, int]
 """Rows, columns, bytes of depth, warps and stages."""
 
 _UNTUNED_TILES: list[_Tile] = [(64, 32, 256, 4, 4), (64, 64, 128, 4, 4), (128, 128, 128, 4, 3)]
+_UNTUNED_BOX_TILES: list[_Tile] = [(32, 64, 256, 4, 4), (128, 64, 256, 4, 4), (128, 128, 128, 4, 3)]
 """Few, so that a new input size finds its kernels compiled."""
 
 _TILES: list[_Tile] = [
@@ -99,25 +100,24 @@ def _programs(problem: ConvProblem, config: ConvConfig) -> int:
 def _together(problem: ConvProblem, config: ConvConfig, target: Target) -> int:
     """How many programs fit on one processor."""
     registers = 32 * config.warps * 56 + config.rows * config.columns * (1.2 + 0.5 * config.early)
-    return max(1, min(target.shared_memory // _shared_bytes(problem, config), int(65536 // registers)))
+    fitting = min(target.shared_memory // _shared_bytes(problem, config), int(65536 // registers))
+    return config.resident // target.processors or max(1, fitting)
 
 
 def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float:
     """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
-    area, steps = config.rows * config.columns, _steps(problem, config)
-    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) * (1 if config.rows >= 64 or config.box else 4)
-    rows = config.rows
-    if rows != power_of_two(rows):  # A narrow part is bound by reading the filters again from shared memory.
+    rows, area, steps = config.rows, config.rows * config.columns, _steps(problem, config)
+    if config.box:  # A narrow part is bound by reading the filters again from shared memory.
         rows = sum(max(part.pixels, 32 + part.pixels // 2) for part in conv_boxes.parts_of(config.box))
-    compute = rows * config.columns * config.depth * passes / 4.2e6
-    load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (1.4e5 if config.box else 1e5)
+    elif rows < 64:  # It takes the older, slower instructions.
+        rows *= 7
+    compute = rows * config.columns * config.depth * {"fp32": 8, "tf32": 2}.get(problem.element, 1) / 4.2e6
+    load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (2.2e5 if config.box else 1.2e5)
     each = cdiv(_programs(problem, config), target.processors)
-    busy = each * (steps * math.hypot(compute, load) + area / 5.7e4)
-    waiting = cdiv(each, _together(problem, config, target)) * (
-        0.94 + area / config.warps / 6900 + steps * 0.2 / (config.stages - 1)
-    )
-    merging = 1.2 + config.split * area / 2.3e4 if config.split > 1 else 0
-    return busy + waiting * (0.96 if config.resident else 1) + merging
+    busy = each * (steps * math.hypot(compute, load) + area / 9900)
+    latency = (1.35 if config.resident else 1.9) + steps * 0.1 / (config.stages - 1)
+    merging = 2 + config.split * area / 2e4 if config.split > 1 else 0
+    return busy + cdiv(each, _together(problem, config, target)) * latency + merging + 0.35 * bool(config.box)
 
 
 def _fitted(problem: ConvProblem, target: Target, tiles: Sequence[_Tile], deepest: int) -> Iterator[ConvConfig]:
@@ -160,12 +160,25 @@ def _box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
     return min(boxes, key=lambda box: (math.prod(map(cdiv, sizes, box)), abs(box[-1] - 16), box))
 
 
-def _box_configs(problem: ConvProblem, target: Target) -> Iterator[ConvConfig]:
+def _usual_box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """A box that depends little on the picture's size."""
+    if len(sizes) < 3:
+        return (*[1] * (len(sizes) - 1), rows)
+    outer = 2 if rows > 64 and sizes[-3] > 1 else 1
+    height = min(8, rows // 8)
+    return (*[1] * (len(sizes) - 3), outer, height, rows // (outer * height))
+
+
+def _box_configs(
+    problem: ConvProblem, target: Target, tiles: Sequence[_Tile], box_of: Callable[..., tuple[int, ...]]
+) -> Iterator[ConvConfig]:
+    if target.arch < 90 or not conv_boxes.suits(problem):
+        return
     sizes = conv_boxes.sizes(problem)
-    for tile in _fitted(problem, target, _BOX_TILES, max(operand.channels for operand in problem.operands)):
+    for tile in _fitted(problem, target, tiles, max(operand.channels for operand in problem.operands)):
         even = tile.rows == power_of_two(tile.rows)
         # The first operand of a product has 64 rows at least, and cannot be a box of several axes.
-        config = tile._replace(box=_box(sizes, tile.rows), turned=len(sizes) > 1 or tile.rows < 64 or not even)
+        config = tile._replace(box=box_of(sizes, tile.rows), turned=len(sizes) > 1 or tile.rows < 64 or not even)
         if (config.turned and config.columns < 64) or not conv_boxes.fits(problem, config.box):
             continue
         yield config
@@ -192,12 +205,29 @@ def _overlaps(problem: ConvProblem) -> bool:
     return window.taps > math.prod(window.strides) and problem.operands[0].channels <= 64
 
 
+def _untuned_configs(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+    configs = list(_pointer_configs(problem, target, _UNTUNED_TILES))
+    # Other generations' use of the copy engine is left to the tuner, which checks results.
+    if problem.operands[0].window.taps > 1 and target.arch == 90:
+        configs += [c for c in _box_configs(problem, target, _UNTUNED_BOX_TILES, _usual_box) if not c.resident]
+    return configs
+
+
 def untuned(problem: ConvProblem, target: Target) -> ConvConfig:
     if target.interpreted:
         depth = max(operand.depth for operand in problem.operands)
         rows, columns, depth = (min(max(power_of_two(n), 16), 512) for n in (problem.pixels, problem.width, depth))
         return ConvConfig(rows, columns, depth, 4, 1)
-    return min(_pointer_configs(problem, target, _UNTUNED_TILES), key=lambda c: (_estimate(problem, c, target), c))
+    # Near ties go to the copy engine, which the estimate underrates.
+    return min(
+        _untuned_configs(problem, target), key=lambda c: (_estimate(problem, c, target) * (0.9 if c.box else 1), c)
+    )
+
+
+def usual(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+    """One kernel serves every number of splits. Only small tiles of deep layers are split."""
+    whole = [config for config in _untuned_configs(problem, target) if config.split == 1]
+    return whole + [c._replace(split=2) for c in whole if c.rows * c.columns <= 4096 and _steps(problem, c) >= 16]
 
 
 def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
@@ -205,7 +235,7 @@ def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
         return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
 
     pointers = ranked(list(_pointer_configs(problem, target, _TILES)))
-    boxes = list(_box_configs(problem, target)) if target.arch >= 90 and conv_boxes.suits(problem) else []
+    boxes = list(_box_configs(problem, target, _BOX_TILES, _box))
     best = ranked(pointers + boxes)[:RANKED]
     variants = [config._replace(early=not config.early) for config in [c for c in best if not c.resident][:2]]
     variants += [c._replace(turned=True) for c in pointers[:4] if (c.rows, c.columns, c.split) == (128, 64, 1)][:1]

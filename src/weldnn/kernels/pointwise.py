@@ -34,7 +34,7 @@ def tiles(height: int, width: int, target: Target, widest: int = 4096) -> list[T
         return [Tile(min(power_of_two(height), (1 << 16) // columns), columns, 4)]
     shapes = [(1024, 4), (2048, 4), (512, 2), (4096, 8), (256, 2)]
     if height * width > 4096 * target.processors:
-        shapes = [(2048, 4), (1024, 4), (4096, 8), (4096, 4)]
+        shapes = [(1024, 4), (2048, 4), (4096, 8), (4096, 4)]
     widths = (tile_width(width, min(size, max(widest, size // power_of_two(height)))) for size, _ in shapes)
     return [Tile(size // columns, columns, warps) for (size, warps), columns in zip(shapes, widths, strict=True)]
 
