@@ -1,16 +1,29 @@
-"""When to have Python collect the graphs of closed networks.
+"""When Python's collector should run, and when not.
 
-Graphs are cycles of a few small objects that hold large arrays. The collector counts objects and not bytes, so by
-itself it lets ten closed ResNet-50s, a gigabyte, pile up.
+Graphs are cycles of small objects that hold large arrays. The collector counts objects and not bytes, so by itself it
+goes through a growing graph again and again, and lets ten closed ResNet-50s, a gigabyte, pile up.
 """
 
+import contextlib
 import gc
+from collections.abc import Iterator
 
 from weldnn.graph.core import Graph
 
 _MOST_BYTES = 4 << 20
 """A collection takes tens of milliseconds, so small networks share one."""
 _uncollected = 0
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    if was_enabled := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_due(closed: Graph) -> bool:

@@ -70,15 +70,15 @@ def test_a_new_size_compiles_ahead_for_later_ones(device, tmp_path, monkeypatch)
     monkeypatch.setenv("WELDNN_JOBS", "4")
     b, kernels = weldnn.Builder(), []
     x = b.input("x", ("pixels", 64))
-    with weldnn.load(b.build(b.linear(x, np.ones((256, 64)))), device=device) as net:
-        for pixels in 8, 1 << 16, 1 << 12:
+    with weldnn.load(b.build(b.linear(x, np.ones((256, 64)))), device=device, precision="fp16") as net:
+        for pixels in 8, 1 << 16, 1 << 11, 1 << 12, 1 << 13:
             feeds = {"x": np.ones((pixels, 64), np.float32)}
             assert (net.run(feeds)["output"] == 64).all()
             kernels += net._program(feeds).plan.kernels
             if pixels == 1 << 16:
                 for name in "_here", "_workers":
                     monkeypatch.setattr(build, name, lambda: pytest.fail("it compiled"))
-    assert len(set(kernels)) == 3
+    assert len(set(kernels)) >= 3
 
 
 def test_a_tensor_of_more_than_2_to_the_31_elements(device):

@@ -1,5 +1,6 @@
 """Loading and planning grow in step with the graph."""
 
+import gc
 import sys
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from tests.onnx.large import FORMS
 from tests.onnx.models import agrees, normal
-from weldnn import formats
+from weldnn import ModelError, formats
 from weldnn.compiler import placement, planner
 from weldnn.compiler.backend import Options
 from weldnn.graph.trace import specialize
@@ -54,6 +55,18 @@ def test_each_further_node_costs_the_same(name, low_limits):
     first, second = medium - small, large - medium
     assert second[0] <= 1.001 * first[0]
     assert second[1] <= 0
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_collector_is_left_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        effort(FORMS["views"](12))
+        with pytest.raises(ModelError):
+            formats.read(b"no model")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("name", ["nested_concats", "long_skips", "views"])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from weldnn import garbage
 from weldnn.compiler import rules  # noqa: F401
 from weldnn.compiler.assemble import Assembly, Choice
 from weldnn.compiler.backend import Options
@@ -27,6 +28,7 @@ class Planned:
     """The contents of the plan's constants, by key."""
 
 
+@garbage.paused()
 def lower(
     graph: Graph, options: Options, target: Target, observe: Callable[[str, Graph], None] | None = None
 ) -> Lowered:
@@ -63,6 +65,7 @@ def at_other_sizes(lowered: Lowered, target: Target) -> Iterator[Kernel]:
             yield assembly.launches[0].kernel
 
 
+@garbage.paused()
 def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
     assembly = Assembly()
     for work, choice in zip(lowered.work, choices, strict=True):

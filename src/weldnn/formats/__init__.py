@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from weldnn import garbage
 from weldnn.engine.file import EXTENSION, is_engine
 from weldnn.errors import ModelError
 from weldnn.formats.source import Location, Source
@@ -27,6 +28,7 @@ _FOREIGN = {
 }
 
 
+@garbage.paused()
 def read(model: Any, weights: Location | None = None) -> Graph:
     """The free graph of a path, bytes, an `onnx.ModelProto` or a graph. `weights` is a path, bytes or "random"."""
     if isinstance(model, Graph):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from weldnn import garbage
 from weldnn.errors import ModelError
 from weldnn.graph.builder import Builder, Operand
 from weldnn.graph.constant import Constant
@@ -135,6 +136,7 @@ class Copy(dict[Value | None, Value]):
         return replace(self.tracer.build(outputs, graph.metadata), tensors=tensors).pruned()
 
 
+@garbage.paused()
 def specialize(graph: Graph, shapes: Mapping[str, Shape], answers: Iterable[Array] = ()) -> Graph:
     """The concrete graph for these input shapes. One error lists every node that fails on inputs that did not.
 
