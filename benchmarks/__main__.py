@@ -7,6 +7,7 @@ or NAME:BATCH[:PRECISION].
 import argparse
 import datetime
 import json
+import os
 import sys
 import tempfile
 from importlib.metadata import version
@@ -31,7 +32,12 @@ def measure_peers(cases, folder):
     rows = {str(case): {} for case in cases}
     for peer in peers:
         for case, figures in peer.measure().items():
+            print(report.peer_line(case, figures), flush=True)
             rows[case] |= figures
+    for peer in peers:
+        peer.dismiss()
+    for peer in peers:
+        peer.wait_until_gone()
     return rows
 
 
@@ -51,6 +57,7 @@ def main():
     results = {"setting": setting | {name: version(name) for name in ("triton", "torch", "jax")}, "cases": {}}
     with tempfile.TemporaryDirectory() as folder:
         peers = measure_peers(cases, Path(folder))
+        os.environ["WELDNN_CACHE_DIR"] = f"{folder}/cache"  # So that the tuning times include compiling.
         for case in cases:
             if "torch_error" not in (row := peers[str(case)]):
                 print(f"{case}: PyTorch failed, so there is no reference", flush=True)
@@ -71,4 +78,5 @@ def main():
     )
 
 
-main()
+if __name__ == "__main__":
+    main()

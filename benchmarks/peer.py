@@ -33,8 +33,16 @@ class Peer:
 
     def measure(self):
         """For each case, the peer's figures. A peer that failed has said why, and has none."""
-        answer, _ = self._process.communicate("\n")
-        return json.loads(answer) if self._process.returncode == 0 else {}
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"\n")
+        return json.loads(self._process.stdout.readline() or "{}")
+
+    def dismiss(self):
+        self._process.stdin.close()
+
+    def wait_until_gone(self):
+        self._process.stdout.close()
+        self._process.wait()
 
 
 def serve(prepare):
@@ -44,7 +52,8 @@ def serve(prepare):
         prepared = {text: prepare(Case.parse(text), Path(sys.argv[1])) for text in sys.argv[2:]}
         print("prepared", file=answers, flush=True)
         if sys.stdin.readline():
-            json.dump({text: measure() for text, measure in prepared.items()}, answers)
+            print(json.dumps({text: measure() for text, measure in prepared.items()}), file=answers, flush=True)
+            sys.stdin.read()  # Leaving would disturb the next peer's timing.
 
 
 @contextlib.contextmanager

@@ -23,12 +23,14 @@ def share_of_limit(row):
     return max(row["flops"] / FLOPS, row["least_traffic"] / BYTES_PER_SECOND) / row["seconds"]
 
 
+def peer_line(case, row):
+    return f"{case}: " + ", ".join(f"{peer} {row[peer] * 1e6:.0f} us" for peer in PEERS if peer in row)
+
+
 def line(case, row):
-    times = ", ".join(f"{name} {row[name] * 1e6:.0f}" for name in ("seconds", "untuned", *PEERS) if name in row)
+    times = f"{row['seconds'] * 1e6:.0f} us" + (f", untuned {row['untuned'] * 1e6:.0f}" if "untuned" in row else "")
     verdict = "right" if row["right"] else "WRONG"
-    return (
-        f"{case}: {speed_up(row):.2f}x; us: {times}; {verdict} ({row['error']:.1e}, PyTorch {row['torch_error']:.1e})"
-    )
+    return f"{case}: {speed_up(row):.2f}x, {times}; {verdict} ({row['error']:.1e}, PyTorch {row['torch_error']:.1e})"
 
 
 def _time(key, scale=1e3, digits=3):
