@@ -122,10 +122,7 @@ class Net:
                 self._flow = None
             if was_open and self._has_graph() and garbage.is_due(self._programs.graph()):
                 self.outputs = self.outputs  # It is worked out while there is a graph.
-                del (
-                    self._has_graph,
-                    self._programs.graph,
-                )  # The last references to it, which a closed network never uses.
+                del self._has_graph, self._programs.graph  # The last references to it.
                 gc.collect()
 
     def __enter__(self) -> Net:
