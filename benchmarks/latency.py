@@ -11,6 +11,7 @@ import tempfile
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -147,7 +148,7 @@ def call():
 
 
 def sizes():
-    """Untuned ResNet-50 on 200 random new sizes, compiling included."""
+    """Untuned ResNet-50 on 200 random new sizes, from an empty cache."""
 
     def memory():
         with Gpu.get(0):
@@ -155,14 +156,19 @@ def sizes():
         return (found[2] - found[1]) >> 20, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
     random, times = np.random.default_rng(0), []
-    with weldnn.load(resnet_as_onnx((1, 3, "h", "w")), device="cuda", precision="fp16") as net:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, WELDNN_CACHE_DIR=folder),
+        weldnn.load(resnet_as_onnx((1, 3, "h", "w")), device="cuda", precision="fp16") as net,
+    ):
         for index, size in enumerate([(224, 224), *random.integers(128, 640, (200, 2))]):
             x, start = np.ones((1, 3, *size), np.float32), time.perf_counter()
             net.run(x)
             times.append(time.perf_counter() - start)
             if index in (100, 200):
                 print("after {} sizes: {} MB on the GPU, {} MB on the host".format(index, *memory()))
-    print("a new size: median {:.3f} s, 95th percentile {:.3f} s".format(*np.percentile(times[1:], [50, 95])))
+    median, slow, worst = np.percentile(times[1:], [50, 95, 100])
+    print(f"a new size: median {median:.3f} s, 95th percentile {slow:.3f} s, worst {worst:.1f} s")
 
 
 def script(cfg):
