@@ -8,6 +8,12 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
+def pytest_itemcollected(item):
+    """`-k cuda` picks every test that needs a GPU."""
+    if "cuda" in item.fixturenames:
+        item.extra_keyword_matches.add("cuda")
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of third-party models and photos."""
