@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import weldnn
-from tests.production.support import SHAPE, assert_mixed, frame, mixer, python
+from tests.production.support import SHAPE, assert_mixed, doubler, frame, mixer, python
 from weldnn import DeviceError, InputError
 
 WAYS = {
@@ -172,7 +172,7 @@ class CtrlC:
             while at := at.f_back:  # Python ignores an exception in a finaliser.
                 if at.f_code.co_name == "finalize":
                     return
-            if name not in ("__del__", "finalize", "<genexpr>"):
+            if name not in ("finalize", "<genexpr>"):
                 self.calls -= 1
                 if self.calls == 0:
                     raise KeyboardInterrupt
@@ -195,6 +195,33 @@ def test_ctrl_c_at_every_call_leaves_the_network_right(net, way):
     assert calls > 1
 
 
+@pytest.mark.parametrize("where", ["host", "gpu"])
+def test_runs_leave_nothing_to_a_finaliser(cuda, where):
+    """Python would swallow a Ctrl-C that came during one."""
+    x, finalisers = frame(0, (4, 20_000)), []
+    given = pytest.importorskip("cupy").asarray(x) if where == "gpu" else x
+
+    def watch(at, event, argument):
+        name = at.f_code.co_name
+        if at.f_globals.get("__name__", "").startswith("weldnn") and name in ("__del__", "finalize"):
+            finalisers.append(name)
+
+    def work():
+        for _ in net.map(itertools.repeat(given, 50)):
+            net.run(given)
+
+    with weldnn.load(doubler(), device=cuda) as net:
+        work()
+        gc.collect()
+        tracer = sys.gettrace()
+        sys.settrace(watch)
+        try:
+            work()
+        finally:
+            sys.settrace(tracer)
+    assert not finalisers
+
+
 def test_a_real_ctrl_c(fast_device):
     script = """
 import itertools, os, signal, sys, threading, weldnn
@@ -203,7 +230,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 with weldnn.load(mixer(), device=sys.argv[1]) as net:
     try:
         for turn, _ in enumerate(net.map(itertools.repeat(frame()))):
-            if turn % 2000 == 3:  # Again, if the last one came during a finaliser.
+            if turn == 20:
                 threading.Timer(0.002, os.kill, (os.getpid(), signal.SIGINT)).start()
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)

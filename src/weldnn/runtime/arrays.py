@@ -12,6 +12,7 @@ from weldnn.errors import InputError
 from weldnn.graph.types import DType, Shape
 from weldnn.runtime import dlpack
 from weldnn.runtime.gpu import Gpu, check
+from weldnn.runtime.loans import Loans
 from weldnn.runtime.memory import Allocation, Event, Stream
 
 DEFAULT_STREAM = 1
@@ -88,12 +89,8 @@ def _is_dense(shape: Shape, strides: Shape, order: tuple[int, ...]) -> bool:
 
 
 class _Loan:
-    def __init__(self, block: Allocation, returned: list[Allocation]) -> None:
-        self.address, self._block, self._returned = block.address, block, returned
-
-    def __del__(self) -> None:
-        if hasattr(self, "_returned"):  # Ctrl-C may have cut `__init__` short.
-            self._returned.append(self._block)
+    def __init__(self, block: Allocation) -> None:
+        self.address, self._block = block.address, block
 
 
 class DevicePool:
@@ -110,24 +107,19 @@ class DevicePool:
         self._stream, self._nbytes = stream, nbytes
         self._most = max(2, min(self.MOST_SET_ASIDE, self.MOST_BYTES_SET_ASIDE // max(nbytes, 1)))
         self._free: list[Allocation] = []
-        self._returned = _Returned()
+        self._returned: list[Allocation] = []
+        self._loans = Loans[Allocation]()
 
     def lend(self) -> _Loan:
-        if not self._free and (count := len(self._returned)) >= self._most:
+        self._returned += self._loans.take_back()
+        if not self._free and len(self._returned) >= self._most:
             check(cu.cuCtxSynchronize(), "running on the GPU")
-            self._free = [self._returned.pop(0) for _ in range(count)][: self._most]
-        return _Loan(self._free.pop() if self._free else Allocation(self._stream, self._nbytes), self._returned)
+            self._free, self._returned = self._returned[: self._most], []
+        block = self._free.pop() if self._free else Allocation(self._stream, self._nbytes)
+        return self._loans.lend(block, _Loan(block))
 
     def close(self) -> None:
         """Results that the caller still has are freed one by one, as they go."""
-        self._returned.closed = True
+        self._loans.forget()
         self._returned.clear()
         self._free.clear()
-
-
-class _Returned(list[Allocation]):
-    closed = False
-
-    def append(self, block: Allocation) -> None:
-        if not self.closed:
-            super().append(block)

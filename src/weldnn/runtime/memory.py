@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from weldnn.errors import DeviceError
 from weldnn.runtime.gpu import Gpu, check
+from weldnn.runtime.loans import Loans
 
 
 def owning(owner: object, gpu: Gpu, release: Callable[..., object], *handles: object) -> Callable[[], object]:
@@ -56,6 +57,27 @@ class Event:
 
     def synchronize(self) -> None:
         check(cu.cuEventSynchronize(self.handle), "running on the GPU")
+
+
+class _LentEvent(Event):
+    def __init__(self, event: Event) -> None:
+        self._event, self.handle = event, event.handle
+
+
+class EventPool:
+    """Events that are used again once nothing refers to them. The context must be current for `lend`."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._free, self._loans = gpu, list[Event](), Loans[Event]()
+
+    def lend(self) -> Event:
+        self._free += self._loans.take_back()
+        event = self._free.pop() if self._free else Event(self._gpu)
+        return self._loans.lend(event, _LentEvent(event))
+
+    def close(self) -> None:
+        self._free.clear()
+        self._loans.forget()
 
 
 class Allocation:
@@ -108,22 +130,16 @@ class Pinned:
         registered = cu.cuMemHostRegister(self.address, self.bytes.size, 0)
         check(registered, f"pinning {nbytes / 1e6:.1f} MB of host memory")
         self.unpin = owning(self, gpu, lambda memory: cu.cuMemHostUnregister(memory.ctypes.data), self.bytes)
-        with contextlib.suppress(
-            OSError
-        ):  # A driver may keep pinned pages from children, which would crash on results.
+        # A driver may keep pinned pages from children, which would crash on results.
+        with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_DOFORK)
 
 
 class _Loan:
     """The base of arrays that look at a block. When the last of them goes, the block is free again."""
 
-    def __init__(self, block: Pinned, free: list[Pinned]) -> None:
-        self._block, self._free = block, free
-        self.__array_interface__ = block.bytes.__array_interface__
-
-    def __del__(self) -> None:
-        if hasattr(self, "_free"):  # Ctrl-C may have cut `__init__` short.
-            self._free.append(self._block)
+    def __init__(self, block: Pinned) -> None:
+        self._block, self.__array_interface__ = block, block.bytes.__array_interface__
 
 
 class ResultPool:
@@ -133,22 +149,25 @@ class ResultPool:
         self._gpu, self._nbytes, self._most = gpu, nbytes, most
         self._blocks: list[Pinned] = []
         self._free: list[Pinned] = []
+        self._loans = Loans[Pinned]()
 
     @property
     def lent(self) -> int:
-        return len(self._blocks) - len(self._free)
+        return len(self._loans)
 
     def lend(self) -> tuple[int, NDArray[np.uint8]] | None:
         """A block's address and bytes, unless the caller is holding on to all of them."""
+        self._free += self._loans.take_back()
         if not self._free:
             if len(self._blocks) == self._most:
                 return None
             self._blocks.append(Pinned(self._gpu, self._nbytes))
             self._free.append(self._blocks[-1])
         block = self._free.pop()
-        return block.address, np.asarray(_Loan(block, self._free))
+        return block.address, np.asarray(self._loans.lend(block, _Loan(block)))
 
     def close(self) -> None:
         while self._blocks:
             self._blocks.pop().unpin()
         self._free.clear()
+        self._loans.forget()

@@ -23,7 +23,7 @@ from weldnn.graph.types import Array, Shape
 from weldnn.plan.plan import Plan, Port
 from weldnn.runtime.arrays import DevicePool, GpuArray
 from weldnn.runtime.gpu import Gpu, check
-from weldnn.runtime.memory import Allocation, Event, Pinned, ResultPool, Stream
+from weldnn.runtime.memory import Allocation, Event, EventPool, Pinned, ResultPool, Stream
 
 if TYPE_CHECKING:
     from weldnn.runtime.executable import Executable
@@ -85,10 +85,10 @@ class Job:
 
 
 class _Slot:
-    def __init__(self, stream: Stream, input_bytes: int, output_bytes: int) -> None:
+    def __init__(self, stream: Stream, input_bytes: int, output_bytes: int, done: Event) -> None:
         self._stream, self._output_bytes = stream, output_bytes
         self.inputs = Allocation(stream, input_bytes)
-        self.arrived, self.computed, self.done = (Event(stream.gpu) for _ in range(3))
+        self.arrived, self.computed, self.done = Event(stream.gpu), Event(stream.gpu), done
         self.borrowed: list[object] = []
         """The caller's memory, held until the run is done."""
 
@@ -112,6 +112,7 @@ class Pipeline:
         self._plan, self._result_bytes, self._stream, self._lanes = plan, result_bytes, stream, lanes
         self._slots: deque[_Slot] = deque()
         self._input_bytes = self._plan.block_bytes("input")
+        self._events = EventPool(stream.gpu)
         self._landings = ResultPool(stream.gpu, result_bytes, most=None)
         self._gpu_results = DevicePool(stream, self._plan.block_bytes("output"))
 
@@ -144,6 +145,7 @@ class Pipeline:
                 slot.done.synchronize()
         while self._slots:
             self._slots.pop().close()
+        self._events.close()
         self._landings.close()
         self._gpu_results.close()
 
@@ -154,9 +156,9 @@ class Pipeline:
         if len(self._slots) == SLOTS or (self._slots and self._slots[0].done.passed()):
             self._slots[0].done.synchronize()
             self._slots.rotate(-1)
-            self._slots[-1].done = Event(self._stream.gpu)  # The last run's results may not be collected yet.
+            self._slots[-1].done = self._events.lend()  # The last run's results may not be collected yet.
         else:
-            self._slots.append(_Slot(self._stream, self._input_bytes, self._result_bytes))
+            self._slots.append(_Slot(self._stream, self._input_bytes, self._result_bytes, self._events.lend()))
         return self._slots[-1]
 
     def _fill(self, slot: _Slot, port: Port, feed: Feed) -> Sequence[Job]:
