@@ -47,6 +47,7 @@ def main():
     parser.add_argument(
         "--output", type=Path, default=Path("build/benchmarks"), help="folder for figures, table and chart"
     )
+    parser.add_argument("--add", action="store_true", help="keep the other cases of the folder's results")
     arguments = parser.parse_args()
     try:
         cases = [case for text in arguments.cases for case in GROUPS.get(text) or [Case.parse(text)]]
@@ -55,6 +56,12 @@ def main():
     arguments.output.mkdir(parents=True, exist_ok=True)
     setting = {"gpu": Gpu.get(0).name, "date": str(datetime.date.today())}
     results = {"setting": setting | {name: version(name) for name in ("triton", "torch", "jax")}, "cases": {}}
+    stored, right = arguments.output / "results.json", 0
+    if arguments.add and stored.exists():
+        earlier = json.loads(stored.read_text())
+        if earlier["setting"] | {"date": setting["date"]} != results["setting"]:
+            parser.error(f"{stored} is of another GPU or other versions: {earlier['setting']}")
+        results["cases"] = earlier["cases"]
     with tempfile.TemporaryDirectory() as folder:
         peers = measure_peers(cases, Path(folder))
         os.environ["WELDNN_CACHE_DIR"] = f"{folder}/cache"  # So that the tuning times include compiling.
@@ -69,13 +76,11 @@ def main():
             row["right"] = row["repeats"] and row["error"] <= 2 * row["torch_error"] + 2e-5
             results["cases"][str(case)] = row
             print(report.line(case, row), flush=True)
-            (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+            right += row["right"]
+            stored.write_text(json.dumps(results, indent=1) + "\n")
     assert "torch" not in sys.modules
     report.write(results, arguments.output)
-    rows = results["cases"].values()
-    sys.exit(
-        0 if len(rows) == len(cases) and all(row["right"] for row in rows) else "some results are wrong or missing"
-    )
+    sys.exit(0 if right == len(cases) else "some results are wrong or missing")
 
 
 if __name__ == "__main__":

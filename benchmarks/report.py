@@ -5,7 +5,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.cases import Case
+from benchmarks.cases import GROUPS, Case
 from benchmarks.networks import TRANSFORMERS
 
 BYTES_PER_SECOND, FLOPS = 3.05e12, 800e12
@@ -75,6 +75,8 @@ def tables(results):
         "# Benchmark results\n\nWritten by `python -m benchmarks`; [the method](../speed.md) explains the columns.\n\n"
     )
     text += ", ".join(f"{key}: {value}" for key, value in results["setting"].items()) + ".\n"
+    if missing := [str(case) for group in GROUPS.values() for case in group if str(case) not in results["cases"]]:
+        text += f"\nNot measured: {', '.join(missing)}.\n"
     if networks:
         mean = statistics.geometric_mean(map(speed_up, networks.values()))
         untuned = statistics.geometric_mean(row["untuned"] / row["seconds"] for row in networks.values())
@@ -92,7 +94,7 @@ def tables(results):
         text += "\n## Costs and errors\n\n" + _table(whole, costs)
     if operators:
         text += "\n## Memory-bound operators\n\n16×64×256×256 in fp16. GPU time in milliseconds.\n\n"
-        text += _table(operators, times | gain | limit | {"weldnn, channels last": _time("channels_last")})
+        text += _table(operators, times | gain | limit | {"weldnn with channels last": _time("channels_last")})
     return text
 
 
