@@ -1,7 +1,6 @@
 """Arrays in .npy and .npz files. Nothing is ever pickled or unpickled."""
 
 import contextlib
-import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
+from weldnn.result_files import check_targets, replacing
 
 SUFFIXES = (".npy", ".npz")
 MAGICS = np.lib.format.MAGIC_PREFIX, b"PK"
@@ -44,24 +44,15 @@ def blaming(path: Path) -> Iterator[None]:
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """The file appears whole or not at all."""
-    partial = path.with_name(f".weldnn-{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            if path.suffix.lower() == ".npy":
-                np.save(file, *arrays.values(), allow_pickle=False)  # type: ignore[misc, arg-type]
-            else:
-                # Not `savez`, which takes names as keywords and so cannot store a tensor called "file".
-                with zipfile.ZipFile(file, "w") as archive:
-                    for name, array in arrays.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.lib.format.write_array(member, array, allow_pickle=False)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write the results: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with replacing(path) as partial, partial.open("wb") as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, *arrays.values(), allow_pickle=False)  # type: ignore[misc, arg-type]
+        else:
+            # Not `savez`, which takes names as keywords and so cannot store a tensor called "file".
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def destinations(inputs: Sequence[Path], output: Path, protected: Iterable[Path]) -> list[Path]:
@@ -74,21 +65,5 @@ def destinations(inputs: Sequence[Path], output: Path, protected: Iterable[Path]
         raise InputError(f"--output {output} is neither a folder nor a .npy or .npz file")
     else:
         paths = [output / f"{path.stem}.npz" for path in inputs]
-    read_from = {_identity(path): path for path in (*inputs, *protected)}
-    written_for: dict[Path, Path] = {}
-    for source, path in zip(inputs, paths, strict=True):
-        if victim := read_from.get(_identity(path)):
-            raise InputError(f"--output would overwrite the input {victim}: choose another place")
-        if written_for.setdefault(path, source) != source:
-            raise InputError(f"the results of both {written_for[path]} and {source} would go to {path}")
+    check_targets("--output", zip(paths, inputs, strict=True), (*inputs, *protected))
     return paths
-
-
-def _identity(path: Path) -> object:
-    """The same for every name of one file, be it a link or a way through folders that do not exist yet."""
-    real = os.path.realpath(path)
-    try:
-        status = os.stat(real)
-    except OSError:
-        return real
-    return status.st_dev, status.st_ino

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.cli import arrays, display, picture_options
+from weldnn.cli import display, picture_options
 from weldnn.cli.picture_results import check_results, reporting
 from weldnn.errors import InputError, ModelError, WeldnnError
+from weldnn.result_files import check_targets
 from weldnn.vision import Classifier, Detector, Preprocessing, Segmenter, _job, _ray
 from weldnn.vision._detector import layout_of
 from weldnn.vision._labelling import classifies, segments
@@ -72,17 +73,11 @@ def run_pictures(
 
 def _check_targets(files: list[_job.File], results: Path | None, protected: list[Path]) -> None:
     writes = [(target, file.path) for file in files for target in (file.target, file.mask) if target]
-    if not writes and not results:
-        return
-    read_from = {arrays._identity(path): path for path in (*protected, *(file.path for file in files))}
-    if results and (victim := read_from.get(arrays._identity(results))):
-        raise InputError(f"--results would overwrite the input {victim}: choose another place")
-    written_for: dict[Path, Path] = {}
-    for target, source in writes:
-        if victim := read_from.get(arrays._identity(target)):
-            raise InputError(f"--output would overwrite the input {victim}: choose another place")
-        if written_for.setdefault(target, source) != source:
-            raise InputError(f"the results of both {written_for[target]} and {source} would go to {target}")
+    inputs = [*protected, *(file.path for file in files)]
+    if results:
+        check_targets("--results", [(results, results)], inputs)
+    if writes:
+        check_targets("--output", writes, inputs)
 
 
 def _preprocessing(given: dict[str, Any]) -> Preprocessing:

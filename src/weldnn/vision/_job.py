@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +15,7 @@ from PIL import Image
 
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
+from weldnn.result_files import replacing
 from weldnn.vision import _video
 from weldnn.vision._pictures import pixels
 from weldnn.vision._pipeline import Pipeline
@@ -128,25 +128,9 @@ def _record(pipeline: Pipeline[Any], frame: _Frame) -> Record:
     return record | ({"saved": text(frame.file.target)} if frame.file.target else {})
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """The file appears whole or not at all, and a link in its place is replaced and not followed."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        if partial.exists():
-            partial.replace(path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write the results: {error.strerror or error}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
 def _save(image: Image.Image, path: Path) -> None:
     options: dict[str, Any] = {} if path.suffix.lower().startswith(".tif") else {"quality": 92, "compress_level": 1}
-    with _replacing(path) as partial:
+    with replacing(path) as partial:
         try:
             image.save(partial, **options)
         except ValueError as error:  # The picture is too large for the format.
@@ -186,7 +170,7 @@ def _run_video(pipeline: Pipeline[Any], file: File) -> Iterator[Record]:
         with contextlib.ExitStack() as stack:
             writer = None
             if file.target:
-                writer = _video.Writer(stack.enter_context(_replacing(file.target)), reader)
+                writer = _video.Writer(stack.enter_context(replacing(file.target)), reader)
                 stack.callback(writer.close)
 
             def finish(frame: _Frame) -> Record:
