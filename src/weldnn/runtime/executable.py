@@ -17,12 +17,10 @@ from weldnn.plan.plan import BufferKind, Launch, Plan, Port
 from weldnn.runtime.gpu import check
 from weldnn.runtime.graph import Function, LaunchGraph
 from weldnn.runtime.memory import Allocation, Pinned, ResultPool, Stream, owning
+from weldnn.runtime.staging import upload
 
 if TYPE_CHECKING:
     from weldnn.runtime.pipeline import Feed, Job, Lanes, Pipeline
-
-_CHUNK = 1 << 20
-"""A large input goes up in pieces of this many bytes, each while the next is copied into pinned memory."""
 
 _COPIED_RESULTS = 1 << 17
 """Up to this many bytes, results are copied out of pinned memory. Larger ones stay in it."""
@@ -120,17 +118,8 @@ class Executable:
 
     def _send(self, feeds: Mapping[str, NDArray[Any]]) -> None:
         for port, staged in zip(self.plan.inputs, self._staged, strict=True):
-            array, device = feeds[port.name], self._addresses[port.buffer]
             host = self._upload.address + self.plan.buffers[port.buffer].offset
-            if array.nbytes > _CHUNK and array.flags.c_contiguous:
-                source, target = array.reshape(-1).view(np.uint8), staged.reshape(-1).view(np.uint8)
-                for start in range(0, array.nbytes, _CHUNK):
-                    piece = source[start : start + _CHUNK]
-                    target[start : start + _CHUNK] = piece
-                    check(cu.cuMemcpyHtoDAsync(device + start, host + start, piece.size, self._stream.handle))
-            elif array.size:
-                staged[...] = array
-                check(cu.cuMemcpyHtoDAsync(device, host, array.nbytes, self._stream.handle))
+            upload(feeds[port.name], staged, host, self._addresses[port.buffer], self._stream)
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         with self.gpu:

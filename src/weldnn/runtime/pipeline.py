@@ -7,12 +7,10 @@ and the third brings results down from the slot.
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,14 +22,12 @@ from weldnn.plan.plan import Plan, Port
 from weldnn.runtime.arrays import DevicePool, GpuArray
 from weldnn.runtime.gpu import Gpu, check
 from weldnn.runtime.memory import Allocation, Event, EventPool, Pinned, ResultPool, Stream
+from weldnn.runtime.staging import upload
 
 if TYPE_CHECKING:
     from weldnn.runtime.executable import Executable
 
 SLOTS = 3
-_PIECE = 1 << 20
-_COPIERS = min(4, len(os.sched_getaffinity(0)))
-"""One core copies about 10 GB a second, which is less than a fast network takes in."""
 
 
 class Lanes(NamedTuple):
@@ -174,12 +170,8 @@ class Pipeline:
                 feed._ready.hold(up.handle)
             _copy(device, feed._address, feed.nbytes, up)
         elif feed.size:
-            host = slot.staging.address + offset
-            _copy_in_pieces(
-                np.ndarray(port.shape, port.dtype, slot.staging.bytes, offset),
-                feed,
-                lambda start, nbytes: check(cu.cuMemcpyHtoDAsync(device + start, host + start, nbytes, up.handle)),
-            )
+            staged = np.ndarray(port.shape, port.dtype, slot.staging.bytes, offset)
+            upload(feed, staged, slot.staging.address + offset, device, up)
         return ()
 
     def _leave_on_gpu(
@@ -228,32 +220,3 @@ class Pipeline:
 def _copy(target: int, source: int, nbytes: int, stream: Stream) -> None:
     if nbytes:
         check(cu.cuMemcpyDtoDAsync(target, source, nbytes, stream.handle), "copying on the GPU")
-
-
-@cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPIERS, "weldnn-copy")
-
-
-def _copy_in_pieces(target: Array, source: Array, written: Callable[[int, int], object]) -> None:
-    """Tells `written` the offset and length in bytes of each piece of the dense target, as soon as it is."""
-    if source.flags.c_contiguous:
-        target, source = target.reshape(-1), source.reshape(-1)
-    while source.ndim > 1 and len(source) == 1:
-        target, source = target[0], source[0]
-    step = -(-len(source) // max(1, min(_COPIERS, source.nbytes // _PIECE)))
-    pieces = [slice(start, start + step) for start in range(0, len(source), step)]
-    started: dict[int, Future[None]] = {}
-    try:
-        with contextlib.suppress(RuntimeError):  # No thread can start once the main one has ended.
-            for piece in pieces[1:]:
-                started[piece.start] = _copiers().submit(np.copyto, target[piece], source[piece])
-        for piece in pieces:
-            if piece.start in started:
-                started[piece.start].result()
-            else:
-                target[piece] = source[piece]
-            written(piece.start * (target.nbytes // len(target)), target[piece].nbytes)
-    except BaseException:
-        wait(started.values())  # Or they would write over the next run's input.
-        raise
