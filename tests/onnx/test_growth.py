@@ -13,6 +13,7 @@ from weldnn.compiler import placement, planner
 from weldnn.compiler.backend import Options
 from weldnn.graph.trace import specialize
 from weldnn.kernels.call import Target
+from weldnn.passes import fold, simplify
 from weldnn.plan import arena
 
 
@@ -22,6 +23,7 @@ def low_limits(monkeypatch):
     monkeypatch.setattr(arena, "_MOST_RIVALS", 4)
     monkeypatch.setattr(arena, "_REACH", 2)
     monkeypatch.setattr(placement, "_DEEPEST", 4)
+    monkeypatch.setattr(fold, "_MOST_FOLDED", 4)
 
 
 def effort(model):
@@ -57,6 +59,11 @@ def test_each_further_node_costs_the_same(name, low_limits):
     assert second[1] <= 0
 
 
+def test_a_node_takes_in_a_bounded_number_of_layers():
+    graph = simplify(specialize(formats.read(FORMS["scales_after_a_convolution"](400)), {"x": (1, 8, 4, 4)}))
+    assert 10 < max(len(node.names) for node in graph.nodes) < 40
+
+
 @pytest.mark.parametrize("enabled", [True, False])
 def test_the_collector_is_left_as_it_was(enabled):
     (gc.enable if enabled else gc.disable)()
@@ -69,6 +76,6 @@ def test_the_collector_is_left_as_it_was(enabled):
         gc.enable()
 
 
-@pytest.mark.parametrize("name", ["nested_concats", "long_skips", "views"])
+@pytest.mark.parametrize("name", ["nested_concats", "long_skips", "views", "scales_after_a_convolution"])
 def test_results_are_right_beyond_the_limits(name, low_limits):
     agrees(FORMS[name](21), {"x": normal(1, 8, 4, 4)}, "interpret")

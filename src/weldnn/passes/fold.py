@@ -12,6 +12,13 @@ from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.ops.shape import Pad
 from weldnn.passes.rewrite import Rewriter, operands, producer
 
+_MOST_FOLDED = 32
+"""A node takes in no more layers. It carries all their names, so each further one would cost more than the last."""
+
+
+def _can_fold_into(b: Rewriter, x: Value) -> bool:
+    return b.readers[x] <= 1 and x.node is not None and len(x.node.names) < _MOST_FOLDED
+
 
 def _both_ways(inputs: tuple[Value, ...]) -> Iterator[tuple[Value, Value]]:
     yield inputs[0], inputs[1]
@@ -34,7 +41,7 @@ def _per_channel(constant: Value, x: Value, axis: int) -> bool:
 
 def _scaled(b: Rewriter, x: Value, scale: Value, biases: int = 4) -> Value | None:
     """`x * scale` with the scale moved into the weights, if x is a product with constant weights plus a few biases."""
-    if b.readers[x] > 1 or x.node is None:
+    if x.node is None or not _can_fold_into(b, x):
         return None
     op, inputs = x.node.op, x.node.inputs
     if biases and op == Map("add") and (found := _with_constant(inputs)):
@@ -69,7 +76,7 @@ def fold_scale(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
 
 def merge_shifts(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     """A batch norm's shift joins the bias before it."""
-    if op != Map("add") or not (outer := _with_constant(inputs)) or b.readers[outer[0]] > 1:
+    if op != Map("add") or not (outer := _with_constant(inputs)) or not _can_fold_into(b, outer[0]):
         return None
     inner = _with_constant(terms) if (terms := operands(outer[0], "add")) else None
     if inner and inner[0].node and isinstance(inner[0].node.op, Conv | ConvTranspose | MatMul):
