@@ -279,6 +279,11 @@ def from_graph(
     with net._preparing():
         for entry in wanted:
             net._programs.prepare(entry, tune)
+        if net.device != "cpu" and not any(prepared.program for prepared in net._programs.prepared()):
+            from weldnn.compiler.rehearsal import rehearse
+
+            if sample := next(iter(wanted or signature.sample_shapes(graph.specs)), None):
+                rehearse(graph, sample, options)
     return net
 
 

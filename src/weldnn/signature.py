@@ -250,7 +250,7 @@ def output_specs(graph: Graph) -> list[TensorSpec]:
     stated = [graph.output_specs.get(name) for name in graph.outputs]
     if all(spec and spec.shape is not None for spec in stated):
         return list(filter(None, stated))
-    samples = list(filter(None, (_output_types(graph, shapes) for shapes in _sample_shapes(graph.specs))))
+    samples = list(filter(None, (_output_types(graph, shapes) for shapes in sample_shapes(graph.specs))))
     specs = []
     for index, (name, spec) in enumerate(zip(graph.outputs, stated, strict=True)):
         types = [sample[index] for sample in samples]
@@ -262,7 +262,8 @@ def output_specs(graph: Graph) -> list[TensorSpec]:
     return specs
 
 
-def _sample_shapes(specs: Mapping[str, TensorSpec]) -> Iterable[Shapes]:
+def sample_shapes(specs: Mapping[str, TensorSpec]) -> Iterable[Shapes]:
+    """Likely input shapes: the usual ones, then with a larger batch, then with larger pictures."""
     if any(spec.shape is None for spec in specs.values()):
         return
     for batch, size in (1, 1), (2, 1), (1, 2):

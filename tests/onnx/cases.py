@@ -17,7 +17,7 @@ from onnx import numpy_helper
 
 from tests.onnx import expected
 from tests.onnx.models import assert_close, run_onnxruntime
-from weldnn import InputError, ModelError, onnx_backend
+from weldnn import ModelError, onnx_backend
 
 VERSION = tuple(map(int, onnx.__version__.split(".")[:2]))
 
@@ -38,8 +38,6 @@ def expectation(name, device):
         return "refused"
     if on_gpu and expected.needs_float64(name, model):
         return "refused for float64"
-    if on_gpu and expected.FLOAT64_AT_FIRST_RUN.fullmatch(name):
-        return "refused for float64 at the first run"
     if name in expected.DISPUTED and expected.DISPUTED[name](VERSION):
         return "follow onnxruntime"
     if expected.ROUNDED.fullmatch(name) or (on_gpu and expected.ROUNDED_ON_GPU.fullmatch(name)):
@@ -69,9 +67,6 @@ def _check(name, device):
         case "refused" | "refused for float64":
             with pytest.raises(ModelError, match=expected.refusal(name, case.model) or "float64 is not supported"):
                 onnx_backend.prepare(case.model, device)
-        case "refused for float64 at the first run":
-            with pytest.raises(InputError, match="float64 is not supported"):
-                _check_answers(case, device)
         case "follow onnxruntime":
             with pytest.raises(AssertionError):
                 _check_answers(case, device)

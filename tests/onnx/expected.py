@@ -45,9 +45,9 @@ ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_.*")
 ROUNDED_ON_GPU = re.compile(r"(attention_4d(_causal)?_fp16|geglu_tanh)(_expanded)?")
 
 # A GPU stores no float64 and has no tanh of it. These need one or the other between their inputs and outputs.
-FLOAT64_INSIDE = re.compile(r"attention_local_window_gqa_rank4_mask.*|(mish|selu).*_expanded_ver29")
-# So do these, after axes that are fed. No plan can be made before the first run, so that is what raises the error.
-FLOAT64_AT_FIRST_RUN = re.compile(r"reduce_log_sum_exp_float16_large_sum_expanded.*")
+FLOAT64_INSIDE = re.compile(
+    r"attention_local_window_gqa_rank4_mask.*|(mish|selu).*_expanded_ver29|reduce_log_sum_exp_float16_large_sum_expanded.*"
+)
 
 
 def _nodes(graph):

@@ -81,3 +81,21 @@ def test_a_gpu_names_the_float64_inputs_and_outputs():
     model = parse("g (double[2] x, float[2] fine) => (double[2] y, float[2] z) { y = Neg(x)  z = Neg(fine) }")
     with pytest.raises(ModelError, match=r"^input 'x': float64 is not .*\noutput 'y': float64 is not [\w ]*$"):
         onnx_backend.prepare(model, "interpret")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (double[n,3] x) => (double[n,3] y) { y = Neg(x) }",
+        "g (float[n,3,h,w] x) => (float[n,3,h,w] y) { d = Cast<to=11>(x)  s = Softmax(d)  y = Cast<to=1>(s) }",
+        "g (float[4,3] x, int64[1] at) => (float[a,b] y) { d = Cast<to=11>(x) s = ReduceSum(d, at) y = Cast<to=1>(s) }",
+    ],
+)
+def test_float64_behind_free_or_fed_sizes_is_refused_when_loading(text):
+    with pytest.raises(ModelError, match="float64 is not supported"):
+        onnx_backend.prepare(parse(text), "interpret")
+
+
+def test_float64_that_kernels_can_compute_loads_with_free_sizes():
+    model = parse("g (float[n,3] x) => (float[n,3] y) { d = Cast<to=11>(x)  s = Mul(d, d)  y = Cast<to=1>(s) }")
+    assert onnx_backend.run_model(model, np.float32([[1, 2, 3]]), "interpret")[0].tolist() == [[1, 4, 9]]
