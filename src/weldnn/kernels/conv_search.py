@@ -207,8 +207,8 @@ def _overlaps(problem: ConvProblem) -> bool:
 
 def _untuned_configs(problem: ConvProblem, target: Target) -> list[ConvConfig]:
     configs = list(_pointer_configs(problem, target, _UNTUNED_TILES))
-    # Other generations' use of the copy engine is left to the tuner, which checks results.
-    if problem.operands[0].window.taps > 1 and target.arch == 90:
+    deep = problem.operands[0].window.taps > 1 or problem.operands[0].channels >= 256
+    if deep and target.arch == 90:  # Other generations' use of the copy engine is left to the tuner, which checks it.
         configs += [c for c in _box_configs(problem, target, _UNTUNED_BOX_TILES, _usual_box) if not c.resident]
     return configs
 

@@ -19,8 +19,8 @@ from weldnn.runtime.gpu import check
 from weldnn.runtime.memory import Stream
 
 _PIECE = 1 << 20
-_MOST_PIECES = 16
-_HELPERS = min(8, len(os.sched_getaffinity(0))) - 1
+_MOST_PIECES = 8
+_HELPERS = min(_MOST_PIECES, len(os.sched_getaffinity(0))) - 1
 
 
 class _Piece:
