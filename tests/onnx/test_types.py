@@ -35,7 +35,9 @@ def retyped(case, dtype):
     for name in (name for name, kind in kinds.items() if kind.type_str == data.type_str):
         x = feeds[name]
         if x.dtype.kind == "f" and np.dtype(dtype).kind != "f":
-            x = np.nan_to_num(x * 3).clip(-100, 100).astype(np.int64)
+            # Shrink casts a float back to its input's type, which is undefined for the values next to 2**64.
+            least = 0 if (node.op_type, dtype) == ("Shrink", "uint64") else -100
+            x = np.nan_to_num(x * 3).clip(least, 100).astype(np.int64)
         with np.errstate(over="ignore"):
             feeds[name] = np.asarray(x).astype(dtype)
     inputs = [
@@ -51,7 +53,9 @@ def each(pattern):
     chosen = {}
     for name, case in cases.load().items():
         nodes = case.model.graph.node
-        if len(nodes) == 1 and nodes[0].input and re.search(pattern, name) and not expected.refusal(name, case.model):
+        refused = expected.refusal(name, case.model) or expected.FLOAT64_INSIDE.fullmatch(name)
+        mixed = re.fullmatch("attention.*(float|fp)16.*", name)  # Its values have a type apart from its queries'.
+        if len(nodes) == 1 and nodes[0].input and re.search(pattern, name) and not refused and not mixed:
             chosen[nodes[0].op_type, len(nodes[0].input)] = name
     return chosen.values()
 
