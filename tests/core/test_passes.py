@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.core.harness import Case, assert_close
-from tests.core.kernels.test_conv import CASES
+from tests.core.kernels.test_conv import CASES, excited, gate_of
 from tests.core.kernels.test_families import ALONE
 from weldnn.graph.evaluate import evaluate
 from weldnn.passes import decompose, fold, reshape_convs
@@ -54,6 +54,15 @@ FIRES = {
     ],
     "narrow_groups": [CASES["narrow groups"]],
     "sum_of_convs": [CASES["projection shortcut"], lambda t: t.mix(t.x(1, 8, 3, 3), 8) + t.mix(t.x(1, 6, 3, 3), 6)],
+    "gate_in_weights": [
+        CASES["squeeze and excite, odd"],
+        lambda t: excited(t, (1, 8, 9), squeezed=1),
+        lambda t: t.conv(gate_of(t, x := t.x(1, 3, 4, 6), 3) * x, t.w(5, 3, 1, 1), stride=2),
+        lambda t: excited(t, (1, 3, 2, 3, 4), filters=1),
+        lambda t: t.conv(gate_of(t, x := t.x(1, 8, 5, 5), 8) * x, t.w(5, 8, 1, 1), stride=2, padding=1),
+        lambda t: t.mix(t.x(1, 8, 3, 3) * (t.activation(t.mix(t.x(1, 6, 1, 1), 6) + 3, "clip") / 6), 8),
+        lambda t: t.mix(t.x(1, 8, 3, 3) * t.conv(t.x(1, 6, 1, 1), t.w(8, 6, 3, 3), padding=1), 8),
+    ],
     "empty_input": [
         lambda t: t.reduce(t.x(3, 0), "sum", [1]) + t.x(3, 1),
         lambda t: t.matmul(t.x(2, 0), t.x(0, 3)),
@@ -86,6 +95,15 @@ DECLINES = {
     ],
     "recognise_activation": [lambda t: conv(t) * t.map("sigmoid", conv(t))],
     "sum_of_convs": [lambda t: [x := conv(t), x + conv(t)], lambda t: (x := conv(t)) + x, lambda t: conv(t) * conv(t)],
+    "gate_in_weights": [
+        lambda t: excited(t, (2, 8, 3, 3)),
+        lambda t: t.mix(t.x(2, 8, 3, 3) * gate_of(t, t.x(1, 8, 3, 3), 8), 8),
+        lambda t: t.mix(t.x(1, 1, 3, 3) * gate_of(t, t.x(1, 8, 3, 3), 8), 8),
+        lambda t: t.mix(t.x(1, 8, 3, 3) * (gate_of(t, t.x(1, 8, 3, 3), 8) + t.x(1, 8, 1, 1)), 8),
+        lambda t: [gate := gate_of(t, x := t.x(1, 8, 3, 3), 8), t.mix(x * gate, 8)],
+        lambda t: [y := gate_of(t, x := t.x(1, 8, 3, 3), 8) * x, t.mix(y, 8)],
+        lambda t: t.conv(gate_of(t, x := t.x(1, 8, 3, 3), 8) * x, t.w(5, 8, 3, 3)),
+    ],
     "whole_plane_pool": [lambda t: t.average_pool(t.x(2, 3, 4, 4), 4, padding=1, stride=1)],
 }
 
@@ -137,6 +155,25 @@ def test_a_block_spelled_out_in_many_nodes_is_one_launch():
 def test_a_scale_does_not_push_weights_out_of_half_precision(scale):
     plain, scaled = (Case(lambda t, s=s: conv(t) * s).run("interpret", "fp16")["y0"] for s in (1, scale))
     np.testing.assert_allclose(scaled, plain * scale, rtol=1e-6)
+
+
+def test_squeeze_and_excite_needs_no_launch_to_scale():
+    def draw(t):
+        x = t.mix(t.x(1, 8, 5, 5), 8, 24)
+        return t.mix(x * gate_of(t, x, 24), 24)
+
+    assert Case(draw).kernels("fp16") == ["pointwise", "conv", "reduce", "conv", "conv", "conv"]
+
+
+@pytest.mark.parametrize("size", [0, 1e-3, 1e3])
+def test_a_small_gate_does_not_push_weights_out_of_half_precision(size):
+    def draw(t):
+        x = t.x(1, 24, 5, 5)
+        return t.conv(x * gate_of(t, x, 24, bias=-6), t.w(16, 24, 1, 1) * size)
+
+    case = Case(draw)
+    actual, exact = case.run("interpret", "fp16")["y0"], case.run("cpu")["y0"]
+    np.testing.assert_allclose(actual, exact, rtol=0, atol=2e-3 * np.abs(exact).max())
 
 
 def test_a_chain_longer_than_one_launch_may_hold():

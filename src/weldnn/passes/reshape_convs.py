@@ -5,15 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from weldnn.graph.core import Value
+from weldnn.graph.core import Node, Value
 from weldnn.graph.op import Op
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.fused import ConvSum
 from weldnn.graph.ops.pointwise import Map
-from weldnn.graph.ops.shape import Repeat
+from weldnn.graph.ops.shape import Expand, Repeat
 from weldnn.graph.window import Window
 from weldnn.passes.decompose import MOST_PADDED_TAPS, take
 from weldnn.passes.rewrite import Rewriter, operands, producer
+
+_LONGEST_GATE = 8
+_MOST_GATED_WEIGHTS = 1 << 19
+"""Writing more takes longer than the launch that it saves."""
 
 
 def _plain(op: Op, inputs: tuple[Value, ...]) -> Conv | None:
@@ -114,4 +118,43 @@ def sum_of_convs(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None
     return y + sum(biases[1:], biases[0]) if biases else y
 
 
-RULES = (conv_of_upsampled, few_filters, narrow_groups, sum_of_convs)
+def _gate(b: Rewriter, x: Value) -> list[Node] | None:
+    """The nodes that make x and nothing else: a convolution of one pixel, then pointwise steps with constants."""
+    nodes: list[Node] = []
+    while x.node and b.readers[x] <= 1 and len(nodes) < _LONGEST_GATE:
+        nodes.insert(0, node := x.node)
+        if _plain(node.op, node.inputs):
+            return nodes if node.inputs[0].type.size == node.inputs[0].shape[1] else None
+        varying = [value for value in node.inputs if not value.constant]
+        if not isinstance(node.op, Map) or len(varying) != 1 or varying[0].shape != x.shape:
+            break
+        (x,) = varying
+    return None
+
+
+def gate_in_weights(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+    """For one picture, squeeze-and-excite's gate multiplies the next 1x1 convolution's weights, and not its input.
+
+    The gate is computed once for each filter, so that the multiplication is its own epilogue.
+    """
+    if not (conv := _plain(op, inputs)) or conv.window.taps > 1 or b.readers[inputs[0]] > 1:
+        return None
+    if not (product := inputs[0].node) or product.op != Map("mul"):
+        return None
+    (gate, x), w = sorted(product.inputs, key=lambda value: value.type.size), inputs[1]
+    if gate.shape != (1, *w.shape[1:]) or x.shape != inputs[0].shape or x.shape[0] != 1:
+        return None
+    if not w.constant or not 0 < w.type.size <= _MOST_GATED_WEIGHTS or not (nodes := _gate(b, gate)):
+        return None
+    y = b.apply(Expand((w.shape[0], *nodes[0].inputs[0].shape[1:])), nodes[0].inputs[0])
+    for node in nodes:
+        with b.layer(*node.names, origin=node.origin):
+            y = b.apply(node.op, *(value if value.constant else y for value in node.inputs))
+    # Each filter is brought near 1, or a small gate would push it out of the range of half precision.
+    powers = np.frexp(np.abs(w.constant.array).max(tuple(range(1, w.rank)), keepdims=True))[1] - 1
+    with b.layer(*product.names, origin=product.origin):
+        y = y * b.constant(np.ldexp(w.constant.array, -powers), w.dtype)
+    return b.apply(conv, x, y) * b.constant(np.ldexp(1.0, powers).swapaxes(0, 1), w.dtype)
+
+
+RULES = (conv_of_upsampled, few_filters, narrow_groups, sum_of_convs, gate_in_weights)

@@ -16,6 +16,16 @@ def transposed(x, w, **attributes):
     return lambda t: t.conv_transpose(t.x(*x), t.w(*w), **attributes)
 
 
+def gate_of(t, x, channels, squeezed=6, bias=0.0, rank=2):
+    narrow = t.activation(t.mix(t.global_pool(x), channels, squeezed, rank), "swish")
+    return t.activation(t.conv(narrow, t.w(channels, squeezed, *[1] * rank), t.w(channels) + bias), "sigmoid")
+
+
+def excited(t, shape, squeezed=6, filters=16, bias=0.0):
+    x, rank = t.x(*shape), len(shape) - 2
+    return t.mix(x * gate_of(t, x, shape[1], squeezed, bias, rank), shape[1], filters, rank)
+
+
 CASES = {
     "3x3": conv((2, 16, 7, 9), (24, 16, 3, 3), padding=1),
     "1x1": conv((2, 32, 5, 7), (40, 32, 1, 1)),
@@ -61,6 +71,9 @@ CASES = {
         t.conv(t.x(2, 16, 4, 5), t.w(24, 16, 3, 3), t.w(24), padding=1)
         + t.conv(t.x(2, 16, 7, 9), t.w(24, 16, 1, 1), t.w(24), stride=2)
     ),
+    "squeeze and excite": lambda t: excited(t, (1, 24, 5, 7)),
+    "squeeze and excite, odd": lambda t: excited(t, (1, 13, 5, 7), squeezed=4, filters=5),
+    "squeeze and excite, deep": lambda t: excited(t, (1, 264, 5, 7), squeezed=10, filters=72),
     "after upsampling": lambda t: t.conv(t.resize(t.x(2, 16, 7, 9), scales=(2, 2)), t.w(8, 16, 3, 3), padding=1),
     "odd channels between layers": lambda t: t.mix(t.activation(t.mix(t.x(2, 16, 7, 9), 16, 13), "sigmoid"), 13),
 }
@@ -71,7 +84,7 @@ def test_convolution(kernel_device, precision, name):
     Case(CASES[name]).check(kernel_device, precision)
 
 
-@pytest.mark.parametrize("name", ["3x3", "stem stride 2 even width", "depthwise"])
+@pytest.mark.parametrize("name", ["3x3", "stem stride 2 even width", "depthwise", "squeeze and excite"])
 def test_float16_tensors(kernel_device, name):
     Case(CASES[name], np.float16).check(kernel_device)
 
