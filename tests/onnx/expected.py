@@ -38,7 +38,7 @@ DISPUTED = {
 }
 
 # These ask for the logarithm of 1 - tiny with no absolute tolerance. weldnn's is right to the last bit of 1.
-ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_.*")
+ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_float(32|64)_.*(?<!_ver29)")
 
 # The kernels round float16 once, where these answers round at each step, and GELU's tail cancels. So on a GPU
 # these are held to two roundings of 1 in place of a relative error.
