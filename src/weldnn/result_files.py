@@ -3,7 +3,7 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from weldnn.errors import InputError
@@ -25,15 +25,16 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def check_targets(option: str, writes: Iterable[tuple[Path, Path]], inputs: Iterable[Path]) -> None:
-    """Of these (target, source) pairs, no target may be an input, or that of another source."""
+def check_targets(writes: Mapping[str, Iterable[tuple[Path, Path]]], inputs: Iterable[Path]) -> None:
+    """Of each option's (target, source) pairs, no target may be an input, or that of another source."""
     read_from = {_identity(path): path for path in inputs}
-    written_for: dict[Path, Path] = {}
-    for target, source in writes:
-        if victim := read_from.get(_identity(target)):
-            raise InputError(f"{option} would overwrite the input {victim}: choose another place")
-        if written_for.setdefault(target, source) != source:
-            raise InputError(f"the results of both {written_for[target]} and {source} would go to {target}")
+    for option, pairs in writes.items():
+        written_for: dict[Path, Path] = {}
+        for target, source in pairs:
+            if victim := read_from.get(_identity(target)):
+                raise InputError(f"{option} would overwrite the input {victim}: choose another place")
+            if written_for.setdefault(target, source) != source:
+                raise InputError(f"the results of both {written_for[target]} and {source} would go to {target}")
 
 
 def _identity(path: Path) -> object:

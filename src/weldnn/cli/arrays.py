@@ -65,5 +65,5 @@ def destinations(inputs: Sequence[Path], output: Path, protected: Iterable[Path]
         raise InputError(f"--output {output} is neither a folder nor a .npy or .npz file")
     else:
         paths = [output / f"{path.stem}.npz" for path in inputs]
-    check_targets("--output", zip(paths, inputs, strict=True), (*inputs, *protected))
+    check_targets({"--output": zip(paths, inputs, strict=True)}, (*inputs, *protected))
     return paths

@@ -73,11 +73,9 @@ def run_pictures(
 
 def _check_targets(files: list[_job.File], results: Path | None, protected: list[Path]) -> None:
     writes = [(target, file.path) for file in files for target in (file.target, file.mask) if target]
-    inputs = [*protected, *(file.path for file in files)]
-    if results:
-        check_targets("--results", [(results, results)], inputs)
-    if writes:
-        check_targets("--output", writes, inputs)
+    if results or writes:
+        inputs = [*protected, *(file.path for file in files)]
+        check_targets({"--results": [(results, results)] if results else [], "--output": writes}, inputs)
 
 
 def _preprocessing(given: dict[str, Any]) -> Preprocessing:
