@@ -9,12 +9,13 @@ from cuda.bindings import driver as cu
 
 from weldnn.plan.kernel import ELEMENT_BYTES, Binary, Kernel
 from weldnn.plan.plan import Descriptor, FaultFlag, Launch, Pointer, Scalar, Schedule
-from weldnn.runtime.gpu import Gpu, check
+from weldnn.runtime.gpu import Gpu, check, driver_version
 from weldnn.runtime.memory import Stream, owning
 
 _FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
 _MAP_TYPES = {"fp16": "FLOAT16", "bf16": "BFLOAT16", "fp32": "FLOAT32"}
 _add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)  # CUDA 13 dropped the suffix.
+_ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Function:
@@ -46,7 +47,11 @@ def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequenc
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(check(encoded, "describing a tensor to the copy engine").getPtr(), 128)
+    packed = bytearray(ctypes.string_at(check(encoded, "describing a tensor to the copy engine").getPtr(), 128))
+    last_byte = size * sum((n - 1) * stride for n, stride in zip(descriptor.shape, descriptor.strides, strict=True))
+    if last_byte < 128 << 10 and driver_version() <= 13010:
+        packed[10] &= ~0x20  # These drivers may set this bit wrongly. Triton and CUTLASS clear it too.
+    return bytes(packed)
 
 
 def _parameters(launch: Launch, function: Function, addresses: Sequence[int], faults: int) -> list[bytes]:
@@ -92,6 +97,13 @@ def _edge(overlap: bool) -> cu.CUgraphEdgeData:
     return edge
 
 
+def _seconds_between(start: cu.CUevent, end: cu.CUevent) -> float:
+    """By the first version of the call: cuda-bindings 13 has only the second, which came with CUDA 12.8."""
+    elapsed, milliseconds = _ElapsedTime(check(cu.cuGetProcAddress(b"cuEventElapsedTime", 2000, 0))), ctypes.c_float()
+    check((cu.CUresult(elapsed(milliseconds, int(start), int(end))),), "timing a CUDA graph")
+    return milliseconds.value / 1e3
+
+
 class LaunchGraph:
     """The context must be current for its methods."""
 
@@ -133,7 +145,7 @@ class LaunchGraph:
                 self.launch()
                 check(cu.cuEventRecord(end, self._stream.handle))
                 self._stream.synchronize()
-                times.append(check(cu.cuEventElapsedTime(start, end)) / 1e3)
+                times.append(_seconds_between(start, end))
             return float(statistics.median(times[warm_ups:]))
         finally:
             cu.cuEventDestroy(start)
