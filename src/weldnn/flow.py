@@ -117,7 +117,7 @@ class Flow:
             return signature.host_buffer(name, buffer)
         if type(buffer).__module__.startswith("jax"):
             raise InputError(f"out {name!r} is a JAX array, which may not be changed")
-        array, order = borrow(buffer, self._lanes.up, f"out {name!r}")
+        array, order = borrow(buffer, self._lanes.up, f"out {name!r}", to_write=True)
         if order != tuple(sorted(order)):
             raise InputError(f"out {name!r} must be contiguous")
         return array

@@ -59,15 +59,17 @@ def rows(array: GpuArray, start: int, count: int) -> GpuArray:
     return replace(array, shape=(count, *array.shape[1:]), _address=array._address + offset)
 
 
-def borrow(given: Any, stream: Stream, what: str) -> tuple[GpuArray, tuple[int, ...]]:
+def borrow(given: Any, stream: Stream, what: str, to_write: bool = False) -> tuple[GpuArray, tuple[int, ...]]:
     """A caller's array as it lies in memory, and which of its axes each of those is. The stream waits for its maker."""
     if (index := given.__dlpack_device__()[1]) != stream.gpu.index:
         raise InputError(f"{what} is on cuda:{index}, but the network is on cuda:{stream.gpu.index}")
     try:
-        capsule = given.__dlpack__(stream=int(stream.handle))
-        address, dtype, shape, strides = dlpack.read(capsule)
+        capsule = dlpack.capsule_of(given, int(stream.handle))
+        address, dtype, shape, strides, writable = dlpack.read(capsule)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{what} cannot be shared through DLPack: {error}") from None
+    if to_write and not writable:
+        raise InputError(f"{what} is read-only, or its library shares only a copy of it")
     order = tuple(range(len(shape)))
     if strides and 0 not in shape and not _is_dense(shape, strides, order):
         order = tuple(sorted(order, key=lambda axis: -strides[axis]))
