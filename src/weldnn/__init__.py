@@ -4,11 +4,21 @@ import importlib
 from types import ModuleType
 
 from weldnn import ops
-from weldnn.errors import DeviceError, InputError, ModelError, WeldnnError
+from weldnn.errors import DeviceError, InputError, ModelError, OutOfMemoryError, WeldnnError
 from weldnn.graph.builder import Builder
 from weldnn.net import Net, load
 
-__all__ = ["Builder", "DeviceError", "InputError", "ModelError", "Net", "WeldnnError", "load", "ops"]
+__all__ = [
+    "Builder",
+    "DeviceError",
+    "InputError",
+    "ModelError",
+    "Net",
+    "OutOfMemoryError",
+    "WeldnnError",
+    "load",
+    "ops",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

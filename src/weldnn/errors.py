@@ -15,3 +15,7 @@ class InputError(WeldnnError):
 
 class DeviceError(WeldnnError):
     """The GPU or its driver is missing, out of memory or has failed."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The GPU's memory, or the host's pinned memory, has run out."""

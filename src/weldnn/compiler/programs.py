@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weldnn.compiler.backend import Backend, Program
-from weldnn.errors import DeviceError, InputError, ModelError
+from weldnn.errors import DeviceError, InputError, ModelError, OutOfMemoryError
 from weldnn.graph.core import Graph
 from weldnn.graph.trace import MAX_ELEMENTS, Question, specialize
 from weldnn.graph.types import MAX_RANK, Array, Shape
@@ -91,8 +91,8 @@ class Programs:
     def _build_making_room(self, shapes: Mapping[str, Shape], answers: Sequence[Array]) -> _Entry:
         try:
             return self._build(shapes, answers, tune=False)
-        except DeviceError as error:
-            if not self._recent or "out of memory" not in str(error):
+        except OutOfMemoryError:
+            if not self._recent:
                 raise
         while self._recent:
             self._recent.popitem()[1].program.close()

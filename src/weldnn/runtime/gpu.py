@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from cuda.bindings import driver as cu
 
-from weldnn.errors import DeviceError
+from weldnn.errors import DeviceError, OutOfMemoryError
 
 OLDEST_ARCH = 80
 OLDEST_DRIVER = 12040
@@ -28,7 +28,7 @@ def check(result: tuple[Any, ...], doing: str = "") -> Any:
         message = f"{doing or 'a CUDA call'} failed: {text.decode() if text else 'unknown error'} ({status.name})"
         if int(status) in _FATAL:
             message += "; CUDA cannot recover from this, so no GPU work is possible until the process is restarted"
-        raise DeviceError(message)
+        raise (OutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError)(message)
     return result[1] if len(result) > 1 else None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from weldnn.errors import DeviceError
+from weldnn.errors import DeviceError, OutOfMemoryError
 from weldnn.runtime.gpu import Gpu, check
 from weldnn.runtime.loans import Loans
 
@@ -122,7 +122,7 @@ class Pinned:
         try:
             pages = mmap.mmap(-1, -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         except OSError:
-            raise DeviceError(f"taking {nbytes / 1e6:.1f} MB of host memory failed: out of memory") from None
+            raise OutOfMemoryError(f"taking {nbytes / 1e6:.1f} MB of host memory failed: out of memory") from None
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(pages, np.uint8)
