@@ -25,6 +25,17 @@ class Generator:
     def pick(self, *choices):
         return self.random.choice(choices)
 
+    def first_shape(self):
+        spatial = [self.pick(1, 3, 4, 5, 6, 7) for _ in range(self.pick(1, 2, 2, 2, 3))]
+        return self.pick(1, 2, 3), self.pick(1, 3, 5, 8, 8, 16), *spatial
+
+    def draws(self):
+        names = [name for name in vars(Generator) if name.startswith("draw_")]
+        return names + ["draw_conv"] * 3 + ["draw_binary", "draw_concat", "draw_slice"]
+
+    def accepts(self, y, nodes):
+        return 0 < math.prod(y.shape) <= MOST_ELEMENTS
+
     def input(self, shape):
         """Its array is often not contiguous."""
         name, normal = f"x{len(self.feeds)}", self.numbers.standard_normal
@@ -190,21 +201,16 @@ def _with(shape, axis, size):
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-_DRAWS = [name for name in vars(Generator) if name.startswith("draw_")]
-_DRAWS += ["draw_conv"] * 3 + ["draw_binary", "draw_concat", "draw_slice"]
-
-
-def random_model(seed, steps=9):
+def random_model(seed, steps=9, generator=Generator):
     """A model and its inputs. Every tensor that nothing reads is an output, and so are some others."""
-    g = Generator(seed)
-    spatial = [g.pick(1, 3, 4, 5, 6, 7) for _ in range(g.pick(1, 2, 2, 2, 3))]
-    g.tensors.append(g.input((g.pick(1, 2, 3), g.pick(1, 3, 5, 8, 8, 16), *spatial)))
+    g = generator(seed)
+    g.tensors.append(g.input(g.first_shape()))
     ends = []
     while len(ends) < steps:
         sizes = [len(items) for items in (g.nodes, g.tensors)]
         x = g.pick(*ends[-1:] * 3 * len(g.tensors), *g.tensors)
-        y = getattr(g, g.pick(*_DRAWS))(x)
-        if y and 0 < math.prod(y.shape) <= MOST_ELEMENTS:
+        y = getattr(g, g.pick(*g.draws()))(x)
+        if y and g.accepts(y, g.nodes[sizes[0] :]):
             ends.append(y)
         else:
             del g.nodes[sizes[0] :], g.tensors[sizes[1] :]

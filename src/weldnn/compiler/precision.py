@@ -3,17 +3,12 @@
 from weldnn.compiler.backend import Options
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, Primitive
-from weldnn.graph.ops.attention import Attention
-from weldnn.graph.ops.conv import Conv, MatMul
-from weldnn.graph.ops.fused import ConvSum, Fused, Moments
+from weldnn.graph.ops.fused import PRODUCTS, Fused
 from weldnn.graph.ops.pool import MaxPool, MaxUnpool
 from weldnn.graph.ops.reduce import Reduce
 from weldnn.graph.ops.shape import Concat, View
-from weldnn.graph.types import FLOAT32, INT64
+from weldnn.graph.types import FLOAT16, FLOAT32, INT64
 from weldnn.kernels.tensor import element_of
-
-PRODUCTS: tuple[type[Op], ...] = (Conv, ConvSum, MatMul, Attention)
-"""The operators that run on the tensor cores."""
 
 
 def anchor_of(node: Node) -> tuple[Op | None, tuple[Value, ...]]:
@@ -24,8 +19,8 @@ def anchor_of(node: Node) -> tuple[Op | None, tuple[Value, ...]]:
 
 
 class Precision:
-    """A float32 tensor is narrowed only on its way to a product. So what follows the last one, such as the decoding
-    of boxes, stays in float32, and so do statistics, coordinates and whatever is kept by name."""
+    """A float32 tensor is narrowed only if it fits, and is on its way to a product. So what follows the last one, such
+    as the decoding of boxes, stays in float32, and so do statistics, coordinates and whatever is kept by name."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self._narrow = options.precision
@@ -58,13 +53,14 @@ class Precision:
         readers = [anchor_of(user) if user else (None, ()) for user in self._users[value]]
         if value.dtype == INT64 and self._pooled_indices(value, readers):
             return "i32"
+        if value.dtype == FLOAT16 and not value.fits_half:
+            return "fp32"
         if value.dtype != FLOAT32 or value in self._kept or value in self._exact or value not in self._upstream:
             return element_of(value.dtype)
-        if value in self._multiplied:
-            return self._narrow
-        maker = anchor_of(value.node)[0] if value.node else None
-        summand = maker is None and all(isinstance(op, Reduce) for op, _ in readers)
-        return "fp32" if summand or isinstance(maker, Reduce | Moments) or self._narrow == "tf32" else self._narrow
+        if self._narrow == "tf32":
+            return "tf32" if value in self._multiplied else "fp32"
+        is_statistic = value.node and isinstance(anchor_of(value.node)[0], Reduce) and value not in self._multiplied
+        return self._narrow if value.fits_half and not is_statistic else "fp32"
 
     def product(self, node: Node) -> str:
         inputs = anchor_of(node)[1]

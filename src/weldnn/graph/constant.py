@@ -6,7 +6,9 @@ arrives at the same keys, so weights that are on the device already are neither 
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import math
 import uuid
 from collections.abc import Sequence
 
@@ -21,6 +23,12 @@ SMALL = 4096
 
 def _digest(*parts: bytes) -> str:
     return hashlib.blake2b(b"|".join(parts), digest_size=16).hexdigest()
+
+
+@functools.lru_cache(maxsize=2048)
+def _peaks_by_axis(key: str) -> dict[int | None, Array]:
+    """What is known of a large constant's magnitudes, so that a new input shape need not fold and read it again."""
+    return {}
 
 
 class Constant:
@@ -58,6 +66,21 @@ class Constant:
             else:
                 pending.pop()._compute()
         return self._array
+
+    def peaks(self, axis: int | None) -> Array:
+        """The largest magnitude at each position along an axis, or of all. NaN counts as infinite."""
+        known = _peaks_by_axis(self.key) if self.type.size > SMALL else {}
+        if axis not in known:
+            shape = (1, 1) if axis is None else (math.prod(self.type.shape[:axis]), self.type.shape[axis])
+            sizes = np.abs(self.array, dtype=np.promote_types(self.type.dtype, FLOAT32))
+            sizes = sizes.reshape(*shape, self.type.size // max(math.prod(shape), 1))
+            peaks = (sizes[0] if len(sizes) == 1 else sizes.max(0, initial=0)).max(1, initial=0)
+            known[axis] = np.where(np.isnan(peaks), np.inf, peaks)
+        return known[axis]
+
+    @functools.cached_property
+    def peak(self) -> float:
+        return float(self.peaks(None)[0])
 
     def _compute(self) -> None:
         if recipe := self._recipe:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Value:
     """A tensor in a graph. Arithmetic and comparisons on it add pointwise nodes."""
 
-    __slots__ = ("_type", "builder", "constant", "name", "node")
+    __slots__ = ("_type", "builder", "constant", "fits_half", "name", "node")
     __array_ufunc__ = None  # Makes `array * value` come here.
 
     def __init__(
@@ -32,6 +32,8 @@ class Value:
     ) -> None:
         self.builder, self.name, self._type, self.constant = builder, name, type, constant
         self.node: Node | None = None
+        self.fits_half = False
+        """Whether it may be stored in half precision. `passes/half_range.py` works that out."""
 
     @property
     def type(self) -> TensorType:

@@ -129,6 +129,7 @@ class Copy(dict[Value | None, Value]):
             if copy is not None:
                 self[original] = copy
                 copy.name = copy.name or original.name
+                copy.fits_half |= original.fits_half
 
     def finish(self, graph: Graph) -> Graph:
         outputs = {name: self[value] for name, value in graph.outputs.items()}

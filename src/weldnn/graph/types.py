@@ -16,6 +16,9 @@ FreeShape = tuple[int | str | None, ...]
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
+HALF_TINY, HALF_MAX = 2.0**-14, 65504.0
+"""The range in which float16 has all its digits."""
+
 MAX_RANK = 32
 """The most axes that a tensor may have. NumPy broadcasts no more."""
 
@@ -53,6 +56,11 @@ def require_value(value: float, dtype: DType) -> None:
     if dtype.kind != "f":
         within = dtype.kind == "b" or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
         require(within and float(value).is_integer(), f"{value} is not a value of type {dtype}")
+
+
+def fits_half(peak: float) -> bool:
+    """Whether float16 suits a tensor whose largest magnitude is this."""
+    return peak == 0 or HALF_TINY <= abs(peak) <= HALF_MAX
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -14,6 +14,9 @@ Pads = tuple[tuple[int, int], ...]
 Sizes = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
+MOST_MASKED_TAPS = 31
+"""The convolution kernel keeps one bit for each tap along each axis, to say whether it falls in the padding."""
+
 _NAMED_PADDINGS = ("valid", "same", "same_lower")
 
 
@@ -105,6 +108,11 @@ class Window:
     @property
     def taps(self) -> int:
         return math.prod(self.size)
+
+    @property
+    def is_maskable(self) -> bool:
+        """Whether the convolution kernel can tell its padding from its input."""
+        return sum(self.size) <= MOST_MASKED_TAPS or not any(map(any, self.pads))
 
     def output(self, spatial: Shape) -> Shape:
         padded = tuple(n + sum(p) + o for n, p, o in zip(spatial, self.pads, self.overhang, strict=True))

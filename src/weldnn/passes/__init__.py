@@ -6,6 +6,7 @@ from weldnn.graph.core import Graph
 from weldnn.graph.op import Op
 from weldnn.passes import decompose, fold, indexing, move_views, recognise, reshape_convs
 from weldnn.passes.fuse import fuse_epilogues
+from weldnn.passes.half_range import mark_half_range, spread_half_range
 from weldnn.passes.rewrite import rewrite
 
 
@@ -19,12 +20,12 @@ def for_kernels(
 ) -> Graph:
     """A concrete graph as the kernels run it. `observe` sees it after each pass."""
     pipeline: dict[str, Callable[[Graph], Graph]] = {
-        "simplify": simplify,
+        "simplify": lambda graph: simplify(mark_half_range(graph)),
         "recognise": lambda graph: rewrite(graph, recognise.RULES),
         "move views": lambda graph: rewrite(graph, move_views.RULES),
         "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
         "decompose": lambda graph: rewrite(graph, decompose.RULES + indexing.RULES),
-        "fuse epilogues": lambda graph: fuse_epilogues(graph, takes_epilogue),
+        "fuse epilogues": lambda graph: fuse_epilogues(spread_half_range(graph), takes_epilogue),
     }
     for name, step in pipeline.items():
         graph = step(graph)

@@ -15,13 +15,10 @@ from weldnn.graph.ops.reduce import AlongAxes, Normalize, Reduce, Softmax
 from weldnn.graph.ops.resample import Take
 from weldnn.graph.ops.shape import Pad
 from weldnn.graph.types import FLOAT32, INT32
-from weldnn.graph.window import Window
+from weldnn.graph.window import MOST_MASKED_TAPS, Window
 from weldnn.passes.rewrite import Rewriter
 
 T = TypeVar("T")
-
-MOST_PADDED_TAPS = 31
-"""The convolution kernel keeps one bit for each tap along each axis, to say whether it falls in the padding."""
 
 
 def take(b: Rewriter, x: Value, tables: dict[int, np.ndarray]) -> Value:
@@ -65,7 +62,7 @@ def transposed_conv(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | N
             x = b.slice(x, axis, -before, after or None)
         pads = [(0, 0)] * rank
     phases = window.strides if max(window.strides) > 1 else ()
-    if sum(split[1::2]) > MOST_PADDED_TAPS:
+    if sum(split[1::2]) > MOST_MASKED_TAPS:
         x, pads = b.pad(x, [(0, 0), (0, 0), *pads]), [(0, 0)] * rank
     y = b.apply(Conv(Window(pads=tuple(pads)), groups, phases), x, filters)
     for axis, size in enumerate(op.infer(inputs[0].type, w.type).shape[2:], 2):
@@ -74,7 +71,7 @@ def transposed_conv(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | N
 
 
 def long_padded_window(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, Conv) or sum(op.window.size) <= MOST_PADDED_TAPS or not any(map(any, op.window.pads)):
+    if not isinstance(op, Conv) or op.window.is_maskable:
         return None
     if op.groups == inputs[0].shape[1] > 1:  # The depthwise kernel has no such limit.
         return None

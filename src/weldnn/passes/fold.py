@@ -10,7 +10,8 @@ from weldnn.graph.op import Op
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.ops.shape import Pad
-from weldnn.passes.rewrite import Rewriter, operands, producer
+from weldnn.graph.types import HALF_MAX, HALF_TINY
+from weldnn.passes.rewrite import Rewriter, operands, overflows, peak, producer
 
 _MOST_FOLDED = 32
 """A node takes in no more layers. It carries all their names, so each further one would cost more than the last."""
@@ -45,12 +46,16 @@ def _scaled(b: Rewriter, x: Value, scale: Value, biases: int = 4) -> Value | Non
         return None
     op, inputs = x.node.op, x.node.inputs
     if biases and op == Map("add") and (found := _with_constant(inputs)):
+        if overflows(x, peak(found[1]) * peak(scale)):
+            return None
         product = _scaled(b, found[0], scale, biases - 1)
         return product and product + found[1] * scale
     if not isinstance(op, Conv | ConvTranspose | MatMul) or not inputs[1].constant:
         return None
     source, w = inputs
     if not _per_channel(scale, x, -1 if isinstance(op, MatMul) else 1) or (isinstance(op, Conv) and op.phases):
+        return None
+    if not _stays_in_range(_filters(b, op, w), scale):
         return None
     b.absorb(x)
     if isinstance(op, MatMul):
@@ -62,15 +67,32 @@ def _scaled(b: Rewriter, x: Value, scale: Value, biases: int = 4) -> Value | Non
     return b.apply(op, source, b.reshape(grouped, w.shape))
 
 
-def _moderate(scale: Value) -> bool:
-    """Whether ordinary weights, so scaled, stay in the range of half precision. An epilogue can apply any scale."""
-    return scale.constant is not None and 2**-8 <= float(np.abs(scale.constant.array).max(initial=0)) <= 2**12
+def _filters(b: Rewriter, op: Conv | ConvTranspose | MatMul, w: Value) -> Value:
+    """Weights as (outputs, inputs, ...)."""
+    if isinstance(op, ConvTranspose):
+        grouped = b.reshape(w, (op.groups, w.shape[0] // op.groups, w.shape[1], op.window.taps))
+        return b.flatten(b.transpose(grouped, (0, 2, 1, 3)), 0, 1)
+    return b.transpose(w, range(w.rank)[::-1]) if isinstance(op, MatMul) else w
+
+
+def _stays_in_range(filters: Value, scale: Value) -> bool:
+    """Whether half precision holds the scaled weights as well as it held them before. An epilogue can apply any scale.
+
+    The weights of the weakest input channel count too, since its values may be the largest.
+    """
+    assert filters.constant and scale.constant
+    factors, channels = np.abs(scale.constant.array.ravel(), dtype=np.float64), filters.constant.peaks(1)
+    with np.errstate(all="ignore"):
+        peaks = filters.constant.peaks(0) * factors
+        weakest = peaks * channels[channels >= HALF_TINY].min(initial=np.inf) / channels.max(initial=0)
+    large_enough = (factors >= 1) | (peaks == 0) | (np.fmin(peaks, weakest) >= 2 * HALF_TINY)
+    return bool(((peaks <= HALF_MAX) & large_enough).all())
 
 
 def fold_scale(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     """The multiplication of a batch norm goes into the weights before it."""
     if op == Map("mul") and (found := _with_constant(inputs)) and found[1].type.size <= max(found[0].shape, default=1):
-        return _scaled(b, *found) if _moderate(found[1]) else None
+        return _scaled(b, *found)
     return None
 
 
@@ -79,10 +101,12 @@ def merge_shifts(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None
     if op != Map("add") or not (outer := _with_constant(inputs)) or not _can_fold_into(b, outer[0]):
         return None
     inner = _with_constant(terms) if (terms := operands(outer[0], "add")) else None
-    if inner and inner[0].node and isinstance(inner[0].node.op, Conv | ConvTranspose | MatMul):
-        b.absorb(outer[0])
-        return inner[0] + (inner[1] + outer[1])
-    return None
+    if not inner or not (inner[0].node and isinstance(inner[0].node.op, Conv | ConvTranspose | MatMul)):
+        return None
+    if overflows(outer[0], peak(inner[1]) + peak(outer[1])):
+        return None
+    b.absorb(outer[0])
+    return inner[0] + (inner[1] + outer[1])
 
 
 def fold_padding(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:

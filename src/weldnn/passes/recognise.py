@@ -10,8 +10,8 @@ from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax
 from weldnn.graph.ops.shape import Reshape, View
-from weldnn.graph.types import Shape
-from weldnn.passes.rewrite import Rewriter, operands, producer
+from weldnn.graph.types import FLOAT16, HALF_MAX, Shape, fits_half
+from weldnn.passes.rewrite import Rewriter, operands, peak, producer
 
 _LONGEST_CHAIN = 8
 """How many nodes are followed back between two parts of a pattern."""
@@ -37,9 +37,12 @@ def _factors(x: Value) -> list[tuple[Value, Value, int]]:
 
 
 def _unscaled(b: Rewriter, x: Value, reach: int = _LONGEST_CHAIN) -> tuple[Value, float]:
-    """x without the factors that were applied to it, before or after its views, and their product."""
+    """x without the factors that were applied to it, before or after its views, and their product.
+
+    A factor that may be what brings x into the range of half precision stays.
+    """
     if reach and b.readers[x] <= 1:
-        if scaling := _scaling(x):
+        if (scaling := _scaling(x)) and scaling[0].fits_half:
             source, factor = _unscaled(b, scaling[0], reach - 1)
             b.absorb(x)
             return source, factor * scaling[1]
@@ -144,6 +147,9 @@ def attention(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     shapes = [shape for value, home in parts if (shape := _refined(value.shape, home.shape, batch))]
     if len(shapes) < len(parts):
         return None
+    masks = [peak(term) * abs(factor) for term, factor, _ in scores.terms if term.constant]
+    if v.dtype == FLOAT16 and (sum(masks) > HALF_MAX or not all(fits_half(f) for _, f, _ in scores.terms)):
+        return None  # The masks would be scaled and added up in float16.
 
     for value in *chain, x, *reversed(scores.chain):
         b.absorb(value)

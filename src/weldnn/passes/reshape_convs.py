@@ -11,17 +11,21 @@ from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.fused import ConvSum
 from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.ops.shape import Expand, Repeat
-from weldnn.graph.window import Window
-from weldnn.passes.decompose import MOST_PADDED_TAPS, take
-from weldnn.passes.rewrite import Rewriter, operands, producer
+from weldnn.graph.types import FLOAT32, HALF_MAX
+from weldnn.graph.window import MOST_MASKED_TAPS, Window
+from weldnn.passes.decompose import take
+from weldnn.passes.half_range import image, interval_of
+from weldnn.passes.rewrite import Rewriter, operands, overflows, peak, producer
 
 _LONGEST_GATE = 8
 _MOST_GATED_WEIGHTS = 1 << 19
 """Writing more takes longer than the launch that it saves."""
+_MOST_PICKED_WEIGHTS = 1 << 28
+"""Working out the filters of each phase takes memory that grows with the fourth power of an upsampling's factor."""
 
 
 def _plain(op: Op, inputs: tuple[Value, ...]) -> Conv | None:
-    if isinstance(op, Conv) and op.groups == 1 and not op.phases and inputs[1].constant:
+    if isinstance(op, Conv) and op.groups == 1 and not op.phases and inputs[1].constant and inputs[0].type.size:
         return op if max(op.window.dilations) == 1 else None
     return None
 
@@ -51,8 +55,13 @@ def conv_of_upsampled(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value |
         taps = shifts[:, None] * factor + np.arange(factor) + before - np.arange(factor)[:, None, None]
         tables.append(np.where((taps >= 0) & (taps < size), taps, -1))
         pads.append((-int(shifts[0]), int(shifts[-1])))
+    w = inputs[1]
+    if math.prod((*w.shape[:2], *(table.size for table in tables))) > _MOST_PICKED_WEIGHTS:
+        return None
+    if peak(w) * math.prod(map(min, factors, window.size)) > HALF_MAX:  # So many taps are added up.
+        return None
     b.absorb(inputs[0])
-    return b.apply(Conv(Window(pads=tuple(pads)), phases=factors), x, _by_phase(b, inputs[1], tables))
+    return b.apply(Conv(Window(pads=tuple(pads)), phases=factors), x, _by_phase(b, w, tables))
 
 
 def few_filters(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
@@ -77,7 +86,7 @@ def few_filters(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     for size, stride, count in zip(window.size, window.strides, phases, strict=True):
         taps = np.arange(size + (count - 1) * stride) - stride * np.arange(count)[:, None]
         tables.append(np.where((taps >= 0) & (taps < size), taps, -1)[..., None])
-    if max(phases) == 1 or sum(table.shape[1] for table in tables) > MOST_PADDED_TAPS:
+    if max(phases) == 1 or sum(table.shape[1] for table in tables) > MOST_MASKED_TAPS:
         return None
     strides = tuple(stride * count for stride, count in zip(window.strides, phases, strict=True))
     return b.apply(Conv(replace(window, strides=strides), phases=tuple(phases)), x, _by_phase(b, w, tables))
@@ -103,7 +112,8 @@ def _biased_conv(b: Rewriter, x: Value) -> tuple[Conv, tuple[Value, ...], list[V
     if b.readers[x] <= 1 and (terms := operands(x, "add")) and terms[1].constant and terms[0].shape == x.shape:
         x, biases = terms[0], [terms[1]]
     found = b.sole(x, Conv)
-    return (*found, biases) if found and _plain(*found) and found[1][1].shape[1] > 4 else None
+    fits = found and _plain(*found) and found[1][1].shape[1] > 4 and found[0].window.is_maskable
+    return (*found, biases) if found and fits else None
 
 
 def sum_of_convs(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
@@ -112,9 +122,11 @@ def sum_of_convs(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None
         return None
     if not (first := _biased_conv(b, inputs[0])) or not (second := _biased_conv(b, inputs[1])):
         return None
+    if overflows(inputs[0], sum(map(peak, biases := first[2] + second[2]))):
+        return None
     b.absorb(inputs[1])
     b.absorb(inputs[0])
-    y, biases = b.apply(ConvSum(first[0], second[0]), *first[1], *second[1]), first[2] + second[2]
+    y = b.apply(ConvSum(first[0], second[0]), *first[1], *second[1])
     return y + sum(biases[1:], biases[0]) if biases else y
 
 
@@ -132,6 +144,14 @@ def _gate(b: Rewriter, x: Value) -> list[Node] | None:
     return None
 
 
+def _is_at_most_one(steps: list[Node]) -> bool:
+    """Whether a gate's pointwise steps keep it within ±1, whatever they are given."""
+    interval = -HALF_MAX, HALF_MAX
+    for node in steps:
+        interval = image(node, [interval_of(x.constant) if x.constant else interval for x in node.inputs])
+    return max(map(abs, interval)) < 1.001
+
+
 def gate_in_weights(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     """For one picture, squeeze-and-excite's gate multiplies the next 1x1 convolution's weights, and not its input.
 
@@ -146,15 +166,18 @@ def gate_in_weights(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | N
         return None
     if not w.constant or not 0 < w.type.size <= _MOST_GATED_WEIGHTS or not (nodes := _gate(b, gate)):
         return None
+    if not (x.fits_half and _is_at_most_one(nodes[1:])):
+        return None
     y = b.apply(Expand((w.shape[0], *nodes[0].inputs[0].shape[1:])), nodes[0].inputs[0])
     for node in nodes:
         with b.layer(*node.names, origin=node.origin):
             y = b.apply(node.op, *(value if value.constant else y for value in node.inputs))
-    # Each filter is brought near 1, or a small gate would push it out of the range of half precision.
-    powers = np.frexp(np.abs(w.constant.array).max(tuple(range(1, w.rank)), keepdims=True))[1] - 1
+    # Each filter is brought near the top of half precision's range, so that a small gate leaves it inside.
+    powers = np.frexp(w.constant.peaks(0).reshape(-1, *[1] * (w.rank - 1)))[1] - 15
     with b.layer(*product.names, origin=product.origin):
         y = y * b.constant(np.ldexp(w.constant.array, -powers), w.dtype)
-    return b.apply(conv, x, y) * b.constant(np.ldexp(1.0, powers).swapaxes(0, 1), w.dtype)
+    restored = b.cast(b.apply(conv, x, y), FLOAT32) * b.constant(np.ldexp(1.0, powers).swapaxes(0, 1), FLOAT32)
+    return b.cast(restored, w.dtype)
 
 
 RULES = (conv_of_upsampled, few_filters, narrow_groups, sum_of_convs, gate_in_weights)

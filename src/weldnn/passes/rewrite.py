@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, as_tuple
 from weldnn.graph.ops.pointwise import Map
@@ -56,6 +58,17 @@ def producer(value: Value, kind: type[O]) -> tuple[O, tuple[Value, ...]] | None:
 def operands(value: Value, function: str) -> tuple[Value, ...] | None:
     """The operands of a value that this scalar function made."""
     return value.node.inputs if value.node and value.node.op == Map(function) else None
+
+
+def peak(value: Value) -> float:
+    """A constant's largest magnitude."""
+    assert value.constant
+    return value.constant.peak
+
+
+def overflows(like: Value, size: float) -> bool:
+    """Whether a constant that a rule would make in another tensor's type could not hold this magnitude."""
+    return not size <= float(np.finfo(like.dtype).max)
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from weldnn.graph.op import Primitive, as_tuple
-from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.attention import Attention
+from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.reduce import Normalize
 from weldnn.graph.types import FLOAT32, Array, TensorType
@@ -76,6 +77,10 @@ class ConvSum(Primitive):
 
     def __str__(self) -> str:
         return f"{self.first} + {self.second}"
+
+
+PRODUCTS = (Conv, ConvTranspose, ConvSum, MatMul, Attention)
+"""The operators that run on the tensor cores."""
 
 
 @dataclass(frozen=True)

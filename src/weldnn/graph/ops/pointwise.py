@@ -9,7 +9,19 @@ from typing import TYPE_CHECKING
 from weldnn.graph.core import Value, suggestion
 from weldnn.graph.op import Composite, Primitive
 from weldnn.graph.scalar import FUNCTIONS
-from weldnn.graph.types import BOOL, Array, DType, TensorType, Unsupported, broadcast, require, require_value
+from weldnn.graph.types import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    Array,
+    DType,
+    TensorType,
+    Unsupported,
+    broadcast,
+    fits_half,
+    require,
+    require_value,
+)
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -129,4 +141,6 @@ class BatchNorm(Composite):
         offset = -b.cast(mean, factor.dtype) * factor
         if shift is not None:
             offset = offset + b.cast(shift, factor.dtype)
+        if x.dtype == FLOAT16 and not all(t.constant and fits_half(t.constant.peak) for t in (factor, offset)):
+            return b.cast(b.affine(b.cast(x, FLOAT32), factor, offset), FLOAT16)
         return b.affine(x, factor, offset)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -30,7 +29,7 @@ class LocalResponse(Composite):
         require(x.rank >= 2 and self.size > 0, f"cannot normalise {x.shape} over {self.size} neighbours")
         before, after = (self.size - 1) // 2, self.size // 2
         if self.across_channels:
-            # The squares come after the padding, so that they stay in registers and cannot overflow half precision.
+            # The squares come after the padding, so that they stay in registers.
             padded = b.pad(x, [(0, 0), (before, after), *[(0, 0)] * (x.rank - 2)])
             neighbours = (b.slice(padded, 1, start, start + x.shape[1]) for start in range(self.size))
             energy = functools.reduce(operator.add, (y * y for y in neighbours)) * (self.alpha / self.size)
@@ -50,8 +49,4 @@ class UnitLength(Composite):
 
     def expand(self, b: Tracer, x: Value) -> Value:
         require(self.eps >= 0, "eps must not be negative")
-        # Half precision holds squares only up to 256², and SSD normalises its largest activations.
-        unit = b.map("max", b.reduce(b.map("abs", x), "max", self.axes), max(1e-3, math.sqrt(self.eps)))
-        scaled = x / unit
-        total = b.reduce(scaled * scaled, "sum", self.axes)
-        return x / unit / b.map("sqrt", total + self.eps / (unit * unit))
+        return x / b.map("sqrt", b.reduce(x * x, "sum", self.axes) + self.eps)
