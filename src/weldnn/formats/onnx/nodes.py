@@ -35,7 +35,8 @@ def domain_of(message: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
 
 
 def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
-    return next((entry.version for entry in imports if not domain_of(entry)), None)
+    """Of several, the highest counts."""
+    return max((entry.version for entry in imports if not domain_of(entry)), default=None)
 
 
 def node_name(node: NodeProto) -> str:
@@ -153,6 +154,8 @@ class Reader(Builder):
         converter = table.find(op_type, opset)
         if converter is None:
             raise Unsupported("this operator is not supported")
+        if opset < 7 and op_type in ("BatchNormalization", "Dropout"):
+            require(attributes.pop("is_test", 0), "training mode is not supported; before opset 7, set is_test to 1")
         for position, name in enumerate(converter.promoted, 1):
             if name in attributes:
                 inputs += [None] * (position + 1 - len(inputs))

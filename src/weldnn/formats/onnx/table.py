@@ -94,9 +94,11 @@ def _admit(value: Any, kind: Any) -> Any:
     if kind == Array:
         require(isinstance(value, np.ndarray), "it must be a tensor")
         return value
-    accepted = {float: int | float, bool: int}.get(kind, kind)
+    if kind is bool:  # Runtimes differ on whether other numbers are true.
+        return bool(_admit(value, Literal[0, 1]))
+    accepted = int | float if kind is float else kind
     require(isinstance(value, accepted), f"it must be of type {kind.__name__}, not {type(value).__name__}")
-    return kind(value) if kind in (float, bool) else value
+    return float(value) if kind is float else value
 
 
 CONVERTERS: dict[str, list[Converter]] = defaultdict(list)

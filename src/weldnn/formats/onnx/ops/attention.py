@@ -39,6 +39,7 @@ def attention(
 ) -> list[Value]:
     """What vision models use is one primitive. Caches, windows, capping and extra outputs go by ONNX's definition."""
     require(q.rank == k.rank == v.rank in (3, 4), "Q, K and V must all have rank 3 or all have rank 4")
+    require(min(scale or 0, softcap) >= 0, "scale and softcap must not be negative")
     windows = {"left_window_size": left_window_size, "right_window_size": right_window_size}
     windows = {name: size for name, size in windows.items() if size != -1}
     short_mask = mask is not None and mask.shape[-1:] != k.shape[-2:-1]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from weldnn.formats.onnx.nodes import Reader, Scope
 from weldnn.formats.onnx.table import ANY_NUMBER, CONVERTERS, Attributes, Converter, Floats, Ints, admit
@@ -37,6 +37,7 @@ DEFINED = (
 """Those whose bodies use only supported operators. A body depends on its inputs' types, so reading cannot tell."""
 
 _KINDS = {"INT": int, "FLOAT": float, "STRING": str, "INTS": Ints, "FLOATS": Floats}
+_FLAGS = dict.fromkeys(["interleaved", "periodic"], Literal[0, 1])
 
 
 def _schema(op_type: str, opset: int) -> Any:
@@ -100,7 +101,7 @@ class Definition(Converter):
         require(outputs <= schema.max_output, f"it has {outputs} outputs, and gives at most {schema.max_output}")
         for name, attribute in schema.attributes.items():
             require(name in attributes or not attribute.required, f"its attribute '{name}' is missing")
-        kinds = {name: _KINDS[attribute.type.name] for name, attribute in schema.attributes.items()}
+        kinds = {name: _FLAGS.get(name, _KINDS[a.type.name]) for name, a in schema.attributes.items()}
         return admit(attributes, kinds)
 
 

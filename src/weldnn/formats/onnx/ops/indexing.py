@@ -144,11 +144,13 @@ def compress(b: Tracer, x: Value, condition: Value, *, axis: int | None = None) 
 
 
 @converts("OneHot")
-def one_hot(b: Tracer, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def one_hot(b: Tracer, indices: Value, depth: Value, values: Value, *, axis: int = -1, opset: int) -> Value:
     count, axis = int(number(b, depth)), normalize_axis(axis, indices.rank + 1)
     require(count > 0 and values.shape == (2,), "it takes a positive depth and two values")
     picks = stack(b, [b.cast(indices, INT64)], axis)
-    hot = b.map("equal", b.map("where", picks < 0, picks + count, picks), positions(b, count, axis, picks.rank))
+    if opset >= 11:  # Before, a negative index is out of range, and so is nowhere on.
+        picks = b.map("where", picks < 0, picks + count, picks)
+    hot = b.map("equal", picks, positions(b, count, axis, picks.rank))
     off, on = unstack(b, values, 0)
     return b.map("where", hot, on, off)
 

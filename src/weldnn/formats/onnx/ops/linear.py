@@ -27,10 +27,10 @@ def gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Value:
-    require(w.rank == 2 and x.rank >= 1 + transA, "B must be a matrix, and so must A to be transposed")
+    require(w.rank == 2 and x.rank >= 1 + bool(transA), "B must be a matrix, and so must A to be transposed")
     x = b.transpose(x, (*range(x.rank - 2), -1, -2)) if transA else x
     y = matmul(b, x, b.transpose(w, (1, 0)) if transB else w)
     if x.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):

@@ -12,7 +12,7 @@ from weldnn.formats.onnx.table import converts
 from weldnn.graph import activations
 from weldnn.graph.core import Value
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import BOOL, DType, require
+from weldnn.graph.types import BOOL, FLOAT32, FLOAT64, DType, require
 
 _UNARY = {
     **{name: name.lower() for name in ("Abs", "Neg", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Log", "Sin", "Cos")},
@@ -55,7 +55,6 @@ converts("IsNaN")(lambda b, x: b.map("bit_not", b.map("equal", x, x)))
 converts("Relu")(lambda b, x: activations.relu(x))
 converts("HardSwish")(lambda b, x: activations.hard_swish(x))
 converts("Softsign")(lambda b, x: x / (1 + b.map("abs", x)))
-converts("PRelu")(lambda b, x, slope: b.map("where", x < 0, x * slope, x))
 
 Rounding = Literal["up", "down", "nearest"]
 
@@ -80,7 +79,10 @@ def dropout(
 
 
 @converts("Clip", promoted=("min", "max"))
-def clip(b: Tracer, x: Value, floor: Value | None = None, ceiling: Value | None = None) -> Value:
+def clip(b: Tracer, x: Value, floor: Value | None = None, ceiling: Value | None = None, *, opset: int) -> Value:
+    if 6 <= opset < 11 and x.dtype in (FLOAT32, FLOAT64):  # There an absent bound has a default.
+        limits = np.finfo(FLOAT32)
+        floor, ceiling = floor or b.constant(limits.min), ceiling or b.constant(limits.max)
     for function, bound in ("max", floor), ("min", ceiling):
         if bound is not None:
             x = b.map(function, x, b.reshape(b.cast(bound, x.dtype), ()))
@@ -150,6 +152,14 @@ def leaky_relu(b: Tracer, x: Value, *, alpha: float = 0.01) -> Value:
     return activations.relu(x, alpha)
 
 
+@converts("PRelu")
+def parametric_relu(b: Tracer, x: Value, slope: Value, *, opset: int) -> Value:
+    """Before opset 7 the slopes go by channel. Later they line up with the last axes."""
+    by_channel = opset < 7 and slope.type.size > 1 and slope.rank < x.rank - 1
+    require(not by_channel or slope.rank == 1, f"before opset 7, slopes of shape {slope.shape} have no clear axes")
+    return b.map("where", x < 0, b.affine(x, slope, None) if by_channel else x * slope, x)
+
+
 @converts("ThresholdedRelu")
 def thresholded_relu(b: Tracer, x: Value, *, alpha: float = 1.0) -> Value:
     return b.map("where", x > alpha, x, 0)
@@ -166,12 +176,18 @@ def elu(b: Tracer, x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @converts("Selu")
+def rounded_selu(b: Tracer, x: Value, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Value:
+    return selu(b, x, alpha=alpha, gamma=gamma)
+
+
+@converts("Selu", since=6)
 def selu(b: Tracer, x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
     return elu(b, x, alpha=alpha) * gamma
 
 
 @converts("Celu")
 def celu(b: Tracer, x: Value, *, alpha: float = 1.0) -> Value:
+    require(alpha != 0, "alpha must not be 0")
     return b.map("where", x < 0, _expm1(b, x / alpha) * alpha, x)
 
 

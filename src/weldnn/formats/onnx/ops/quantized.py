@@ -37,6 +37,7 @@ def quantize(
 ) -> Value:
     """`saturate` concerns only the 8-bit floats."""
     dtype = zero.dtype if zero else np.dtype(np.uint8) if output_dtype is None else output_dtype
+    require(output_dtype is None or output_dtype == dtype, f"the zero point is {dtype}, not {output_dtype}")
     require(dtype.kind in "iu" and dtype.itemsize <= 2, f"cannot quantise to {dtype}")
     working = scale.dtype if precision is None else precision
     y = as_float(b, b.map("round", b.cast(x, working) / b.cast(_spread(b, scale, x, axis, block_size), working)))

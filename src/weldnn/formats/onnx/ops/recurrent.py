@@ -84,16 +84,20 @@ class Layer:
     def run(self, b: Tracer, cell: Cell, inputs: Sequence[Value], optional: Sequence[Value | None]) -> list[Value]:
         (x, w, r), (bias, lengths, *initial) = inputs, optional
         require(x.rank == w.rank == r.rank == 3, "the input and the weights must have rank 3")
+        require(self.clip is None or self.clip > 0, f"clip must be positive, not {self.clip}; leave it out for none")
         if self.batch_first:
             x, initial = b.transpose(x, (1, 0, 2)), [s and b.transpose(s, (1, 0, 2)) for s in initial]
-        count, size = 1 + (self.direction == "bidirectional"), self.hidden_size or r.shape[2]
+        count, size = 1 + (self.direction == "bidirectional"), r.shape[2]
+        require(self.hidden_size in (None, size), f"hidden_size is {self.hidden_size}, and R has {size} columns")
         require(x.shape[0] > 0, "the sequence is empty")
         require(r.shape == (count, self.gates * size, size), f"R must have shape {(count, self.gates * size, size)}")
         require(w.shape[:2] == r.shape[:2], f"W must have shape {(*r.shape[:2], x.shape[2])}")
         halves = [b.split(row, 2, 0) for row in unstack(b, bias, 0)] if bias else [(None, None)] * count
         starts = [unstack(b, state or full(b, (count, x.shape[1], size), 0, x.dtype), 0) for state in initial]
-        if lengths and lengths.constant and (b.known(lengths) == x.shape[0]).all():
-            lengths = None
+        if lengths and lengths.constant:
+            known = b.known(lengths)
+            require(((known >= 0) & (known <= x.shape[0])).all(), f"sequence_lens must be from 0 to {x.shape[0]}")
+            lengths = None if (known == x.shape[0]).all() else lengths
         results = []
         for lane, weights, half in zip(self.lanes(b, r, [h[1] for h in halves]), unstack(b, w, 0), halves, strict=True):
             steps = list(enumerate(unstack(b, b.linear(x, weights, half[0]), 0)))
@@ -114,12 +118,15 @@ def _unroll(
 ) -> list[Value]:
     """Every step's output, then the last states. Past its length, a sequence keeps its states and gives zeros."""
     outputs = {}
+    if lengths is not None:  # As in onnxruntime, an empty sequence ends with zeros, not with its first states.
+        lengths = b.reshape(lengths, (states[0].shape[0], 1))
+        states = [b.map("where", lengths > 0, state, 0) for state in states]
     for time, share in shares:
         new = step(share, states)
         if lengths is None:
             outputs[time], states = new[0], new
         else:
-            running = b.reshape(lengths, (share.shape[0], 1)) > time
+            running = lengths > time
             outputs[time] = b.map("where", running, new[0], 0)
             states = [b.map("where", running, *pair) for pair in zip(new, states, strict=True)]
     return [stack(b, [outputs[time] for time in sorted(outputs)], 0), *states]
@@ -167,7 +174,7 @@ def gru(
     direction: Direction = "forward",
     hidden_size: int | None = None,
     layout: bool = False,
-    linear_before_reset: bool = False,
+    linear_before_reset: int = 0,
 ) -> list[Value]:
     def cell(lane: Lane, share: Value, states: list[Value]) -> list[Value]:
         h, given = states[0], b.split(share, 3)

@@ -14,6 +14,8 @@ from weldnn.graph.types import BOOL, FLOAT32, INT64, Array, DType, normalize_axe
 
 MAX_RANGE = 1 << 30
 """The most elements of a Range, which is made on the host."""
+_TO_THE_END = 2**31 - 1, 2**63 - 1
+"""The ends of a Slice that onnxruntime takes for "all the way", backwards too."""
 
 converts("Size")(lambda b, x: b.constant(x.type.size, INT64))
 
@@ -132,6 +134,7 @@ def split(
 ) -> tuple[Value, ...]:
     if num_outputs is None:
         return b.split(x, integers(b, sizes) or outputs, axis)
+    require(not integers(b, sizes), "it takes either split or num_outputs")
     require(num_outputs == outputs, f"num_outputs is {num_outputs}, and the node has {outputs}")
     size = -(-x.shape[normalize_axis(axis, x.rank)] // outputs)
     return tuple(b.slice(x, axis, part * size, (part + 1) * size) for part in range(outputs))
@@ -147,7 +150,7 @@ def slices(
     normalize_axes(chosen, x.rank)
     for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
         require(step != 0, "a step must not be 0")
-        picks = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        picks = range(x.shape[axis])[max(start, -x.shape[axis]) : None if end in _TO_THE_END else end : step]
         x = take_range(b, x, axis, picks)
     return x
 

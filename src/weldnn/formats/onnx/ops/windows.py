@@ -67,6 +67,8 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Value:
     check_kernel(w, kernel_shape)
+    require(auto_pad in ("NOTSET", "") or not any(pads), "it takes either auto_pad or pads")
+    require(min(output_padding, default=0) >= 0, "output_padding must not be negative")
     rank, crops = x.rank - 2, []
     window = Window.of(w.shape[2:], strides or 1, pad_pairs(x, pads), dilations or 1).per_axis(rank)
     extras = output_padding or (0,) * rank
