@@ -89,6 +89,7 @@ def test_any_extension_in_any_folder(tmp_path, names):
         ("size=3", "size=three", "expected a number"),
         ("size=3", "size=2.5", "whole number"),
         ("size=3", "size=0", "whole number"),
+        *(("pad=1", f"{key}=0", "whole number") for key in ("stride_x", "dilation", "groups")),
         ("size=3", "size=3,3", "one number"),
         ("height=6", "height=99999999999", "whole number"),
         ("scale_x_y=1.1", "scale_x_y=nan", "out of range"),

@@ -267,6 +267,7 @@ REGION = "[region] classes=3 num=2 anchors=5.5,6,1,2"
         (YOLO, (6, 4), {"threshold": 0.2}),
         (f"{YOLO} scale_x_y=2 new_coords=1 thresh=0.1", (6, 4), {"threshold": 0.1, "scale": 2, "new": True}),
         (f"{REGION} softmax=1 thresh=.15", (3, 2), {"threshold": 0.15, "softmax": True}),
+        (f"{YOLO} scale_x_y=0", (6, 4), {"threshold": 0.2, "scale": 0}),
         (f"{REGION} classfix=-1", (3, 2), {"threshold": 0.001, "least": 0.5}),
     ],
 )
@@ -296,3 +297,17 @@ def test_a_huge_class_logit_leaves_its_box_finite(device):
     x = noise(1, 16, 2, 2)
     x[:, 5] = 200
     check(run(device, YOLO, x), decode(x, np.array([[5.5, 6], [1, 2]]), (2, 2), 0.2))
+
+
+@pytest.mark.parametrize(
+    ("layers", "factor"),
+    [("[upsample] stride=1 scale=0", 0), ("[shortcut] from=0 alpha=0 beta=2", 2), ("[shortcut] from=0 beta=0", 1)],
+)
+def test_a_factor_of_zero_is_not_the_default(device, layers, factor):
+    x = noise(1, 2, 3, 4)
+    check(run(device, f"{KEEP} {layers}", x), x * factor)
+
+
+def test_a_threshold_of_zero_keeps_every_score(device):
+    x = noise(1, 16, 2, 3)
+    check(run(device, f"{YOLO} thresh=0", x), decode(x, np.array([[5.5, 6], [1, 2]]), (3, 2), 0))

@@ -32,7 +32,8 @@ def relu6(layer: Context, options: Block) -> Value:
 
 @layer_type("Clip", "clip_param")
 def clip(layer: Context, options: Block) -> Value:
-    return activations.clip(layer.x, options.number("min"), options.number("max"))
+    floor, ceiling = options.number("min"), options.number("max")
+    return activations.clip(layer.x, floor, max(floor, ceiling))  # Where the two cross, Caffe gives `min`.
 
 
 @layer_type("ELU", "elu_param")
