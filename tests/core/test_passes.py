@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from tests.core.harness import Case, assert_close
-from tests.core.kernels.test_conv import CASES, excited, gate_of
+from tests.core.kernels.test_conv import CASES, excited, features, gate_of
 from tests.core.kernels.test_families import ALONE
 from weldnn.graph.evaluate import evaluate
 from weldnn.passes import decompose, fold, reshape_convs
+from weldnn.passes.half_range import mark_half_range
 from weldnn.passes.rewrite import rewrite
 
 RULES = {rule.__name__: rule for rule in (*fold.RULES, *reshape_convs.RULES, *decompose.RULES)}
@@ -57,11 +58,11 @@ FIRES = {
     "gate_in_weights": [
         CASES["squeeze and excite, odd"],
         lambda t: excited(t, (1, 8, 9), squeezed=1),
-        lambda t: t.conv(gate_of(t, x := t.x(1, 3, 4, 6), 3) * x, t.w(5, 3, 1, 1), stride=2),
+        lambda t: t.conv(gate_of(t, x := features(t, 1, 3, 4, 6), 3) * x, t.w(5, 3, 1, 1), stride=2),
         lambda t: excited(t, (1, 3, 2, 3, 4), filters=1),
-        lambda t: t.conv(gate_of(t, x := t.x(1, 8, 5, 5), 8) * x, t.w(5, 8, 1, 1), stride=2, padding=1),
-        lambda t: t.mix(t.x(1, 8, 3, 3) * (t.activation(t.mix(t.x(1, 6, 1, 1), 6) + 3, "clip") / 6), 8),
-        lambda t: t.mix(t.x(1, 8, 3, 3) * t.conv(t.x(1, 6, 1, 1), t.w(8, 6, 3, 3), padding=1), 8),
+        lambda t: t.conv(gate_of(t, x := features(t, 1, 8, 5, 5), 8) * x, t.w(5, 8, 1, 1), stride=2, padding=1),
+        lambda t: t.mix(features(t, 1, 8, 3, 3) * (t.activation(t.mix(t.x(1, 6, 1, 1), 6) + 3, "clip") / 6), 8),
+        lambda t: t.mix(features(t, 1, 8, 3, 3) * t.conv(t.x(1, 6, 1, 1), t.w(8, 6, 3, 3), padding=1), 8),
     ],
     "empty_input": [
         lambda t: t.reduce(t.x(3, 0), "sum", [1]) + t.x(3, 1),
@@ -94,15 +95,22 @@ DECLINES = {
         lambda t: padded(t, [(0, 0), (1, 0), (1, 1), (1, 1)]),
     ],
     "recognise_activation": [lambda t: conv(t) * t.map("sigmoid", conv(t))],
-    "sum_of_convs": [lambda t: [x := conv(t), x + conv(t)], lambda t: (x := conv(t)) + x, lambda t: conv(t) * conv(t)],
+    "sum_of_convs": [
+        lambda t: [x := conv(t), x + conv(t)],
+        lambda t: (x := conv(t)) + x,
+        lambda t: conv(t) * conv(t),
+        lambda t: t.conv(t.x(1, 6, 40), t.w(5, 6, 33), padding=16) + t.conv(t.x(1, 6, 40), t.w(5, 6, 1)),
+    ],
     "gate_in_weights": [
         lambda t: excited(t, (2, 8, 3, 3)),
-        lambda t: t.mix(t.x(2, 8, 3, 3) * gate_of(t, t.x(1, 8, 3, 3), 8), 8),
-        lambda t: t.mix(t.x(1, 1, 3, 3) * gate_of(t, t.x(1, 8, 3, 3), 8), 8),
-        lambda t: t.mix(t.x(1, 8, 3, 3) * (gate_of(t, t.x(1, 8, 3, 3), 8) + t.x(1, 8, 1, 1)), 8),
-        lambda t: [gate := gate_of(t, x := t.x(1, 8, 3, 3), 8), t.mix(x * gate, 8)],
-        lambda t: [y := gate_of(t, x := t.x(1, 8, 3, 3), 8) * x, t.mix(y, 8)],
-        lambda t: t.conv(gate_of(t, x := t.x(1, 8, 3, 3), 8) * x, t.w(5, 8, 3, 3)),
+        lambda t: t.mix((x := t.x(1, 8, 3, 3)) * gate_of(t, x, 8), 8),
+        lambda t: t.mix((x := features(t, 1, 8, 3, 3)) * (gate_of(t, x, 8) * 2), 8),
+        lambda t: t.mix(features(t, 2, 8, 3, 3) * gate_of(t, t.x(1, 8, 3, 3), 8), 8),
+        lambda t: t.mix(features(t, 1, 1, 3, 3) * gate_of(t, t.x(1, 8, 3, 3), 8), 8),
+        lambda t: t.mix(features(t, 1, 8, 3, 3) * (gate_of(t, t.x(1, 8, 3, 3), 8) + t.x(1, 8, 1, 1)), 8),
+        lambda t: [gate := gate_of(t, x := features(t, 1, 8, 3, 3), 8), t.mix(x * gate, 8)],
+        lambda t: [y := gate_of(t, x := features(t, 1, 8, 3, 3), 8) * x, t.mix(y, 8)],
+        lambda t: t.conv(gate_of(t, x := features(t, 1, 8, 3, 3), 8) * x, t.w(5, 8, 3, 3)),
     ],
     "whole_plane_pool": [lambda t: t.average_pool(t.x(2, 3, 4, 4), 4, padding=1, stride=1)],
 }
@@ -120,7 +128,7 @@ def apply(name, case):
         fired.append(RULES[name](*arguments))
         return fired[-1]
 
-    return rewrite(case.graph, [watched]), any(result is not None for result in fired)
+    return rewrite(mark_half_range(case.graph), [watched]), any(result is not None for result in fired)
 
 
 def test_every_rule_has_a_case():
@@ -168,7 +176,7 @@ def test_squeeze_and_excite_needs_no_launch_to_scale():
 @pytest.mark.parametrize("size", [0, 1e-3, 1e3])
 def test_a_small_gate_does_not_push_weights_out_of_half_precision(size):
     def draw(t):
-        x = t.x(1, 24, 5, 5)
+        x = features(t, 1, 24, 5, 5)
         return t.conv(x * gate_of(t, x, 24, bias=-6), t.w(16, 24, 1, 1) * size)
 
     case = Case(draw)

@@ -1,5 +1,6 @@
 """Random graphs: through each pass, through the kernels, and through onnxruntime."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import weldnn
 from tests.core.harness import assert_close
 from tests.core.random_graphs import random_model
+from tests.core.wide_graphs import allowances, wide_model
 from weldnn import formats
 from weldnn.compiler import planner
 from weldnn.compiler.backend import PRECISIONS, Options
@@ -18,6 +20,7 @@ from weldnn.kernels.call import Target
 
 SEEDS = range(40)
 ON_GPU = range(12)
+WIDE = range(*map(int, os.environ.get("WELDNN_TEST_SEEDS", "0:60").split(":")))
 
 
 def concrete(model, feeds):
@@ -58,6 +61,30 @@ def test_on_a_device(device, seed):
     precision = "fp32" if seed % 2 or device == "cpu" else PRECISIONS[1 + seed // 2 % 3]
     with weldnn.load(model, device=device, precision=precision) as net:
         assert_close(net.run(feeds), concrete(model, feeds), feeds, precision)
+
+
+def precision_of(seed):
+    return ("fp16", "fp32", "fp16", "bf16", "fp16", "tf32")[seed % 6]
+
+
+@pytest.mark.parametrize("seed", WIDE)
+def test_wide_graphs(kernel_device, seed):
+    model, feeds = wide_model(seed)
+    with weldnn.load(model, device=kernel_device, precision=precision_of(seed)) as net:
+        results = net.run(feeds)
+    for name, (expected, allowed) in allowances(concrete(model, feeds), feeds, precision_of(seed)).items():
+        np.testing.assert_allclose(results[name], expected, rtol=0, atol=allowed, err_msg=name)
+
+
+def test_wide_graphs_leave_little_room_for_a_wrong_result():
+    """Some are so sensitive to rounding that any result would pass, but they are few."""
+    shares = []
+    for seed in range(60):
+        model, feeds = wide_model(seed)
+        outputs = allowances(concrete(model, feeds), feeds, precision_of(seed)).values()
+        shares += [allowed / np.abs(expected).max() for expected, allowed in outputs if expected.any()]
+    assert np.median(shares) < 0.005
+    assert np.quantile(shares, 0.95) < 0.1
 
 
 def latest_first(launches):

@@ -241,7 +241,10 @@ def allowances(graph, feeds, precision, trials=3):
             near = np.rint(near * stretch * 2**23) / 2**23 / stretch
         return np.where((rounded(array, "bf16") == array) & (np.abs(array) > 2**-14), array, near)
 
-    exact, runs = evaluate(graph, feeds, np.float64), [evaluate(graph, feeds, np.float64, round_off) for _ in range(trials)]
+    exact, runs = (
+        evaluate(graph, feeds, np.float64),
+        [evaluate(graph, feeds, np.float64, round_off) for _ in range(trials)],
+    )
     return {
         name: (y, 4 * max(np.abs(run[name] - y).max() for run in runs) + 2 * UNIT[precision] * np.abs(y).max())
         for name, y in exact.items()

@@ -122,6 +122,7 @@ class Lowering:
         return Lowered(self._work, inputs, self._placement.outputs)
 
     def emit(self, task: Task[Any], label: str = "") -> None:
+        task.check_limits()
         self._work.append(Work(task, self.node.names, label or str(self.node.op), self.node.describe()))
 
     def tensor(self, value: Value) -> Tensor:

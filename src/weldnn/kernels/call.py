@@ -115,6 +115,9 @@ class Task(ABC, Generic[Config]):
     @abstractmethod
     def call(self, config: Config) -> Call: ...
 
+    def check_limits(self) -> None:
+        """Raises `Unsupported` for work that the kernel would get wrong, which the passes should not leave."""
+
     def untuned(self, target: Target) -> Config:
         return self.configs(target)[0]
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.types import require
+from weldnn.graph.window import MOST_MASKED_TAPS
 from weldnn.kernels import conv_boxes
 from weldnn.kernels.access import fetch, finish
 from weldnn.kernels.call import Aligned, Call, Size, Target, Task, cdiv
@@ -15,7 +17,7 @@ from weldnn.kernels.conv_search import candidates, untuned, usual
 from weldnn.kernels.conv_split import add_up, hand_in, share, split_of
 from weldnn.kernels.intrinsics import dot, prefetch, program, release, wait
 from weldnn.kernels.tensor import Tensor
-from weldnn.kernels.window import Axis, origins, shifts, window_axes
+from weldnn.kernels.window import Axis, check_axes, origins, shifts, window_axes
 
 
 class Source(NamedTuple):
@@ -184,6 +186,13 @@ def _source(operand: Operand, config: ConvConfig) -> Source:
 @dataclass(frozen=True)
 class Convolution(Task[ConvConfig]):
     problem: ConvProblem
+
+    def check_limits(self) -> None:
+        for operand in self.problem.operands:
+            window = operand.window
+            require(window.is_maskable, f"the sides of a padded window {window.size} add up to over {MOST_MASKED_TAPS}")
+            if operand.pixel_pitch is None:
+                check_axes(window, operand.x.shape[2:])
 
     def configs(self, target: Target) -> Sequence[ConvConfig]:
         return candidates(self.problem, target)

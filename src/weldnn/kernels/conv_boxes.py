@@ -229,7 +229,7 @@ def suits(problem: ConvProblem) -> bool:
         strided = all(stride > 0 for stride, n in zip(operand.x.layout.strides, operand.x.shape, strict=True) if n > 1)
         return aligned and strided and operand.channels >= 16 and max(_steps(operand)) <= _LONGEST_STEP
 
-    tensors = [*problem.out.tensors, *(operand.x for operand in problem.operands)]
+    tensors = [*problem.out.tensors, *(tensor for operand in problem.operands for tensor in (operand.x, operand.w))]
     small = all(tensor.storage.nbytes < 1 << 31 for tensor in tensors)
     return problem.groups == 1 and problem.element != "fp32" and small and all(map(operand_suits, problem.operands))
 

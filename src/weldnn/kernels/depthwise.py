@@ -14,7 +14,7 @@ from weldnn.kernels.call import Aligned, Call, Size, Target, Task, cdiv
 from weldnn.kernels.intrinsics import prefetch, program, release, wait, widen
 from weldnn.kernels.pointwise import tile_width, tiles
 from weldnn.kernels.tensor import Tensor, size_of
-from weldnn.kernels.window import UNIT_AXIS, window_axes
+from weldnn.kernels.window import UNIT_AXIS, check_axes, window_axes
 
 
 class Config(NamedTuple):
@@ -100,6 +100,9 @@ class Depthwise(Task[Config]):
     """(1, filters, ...), channels last."""
     window: Window
     out: Epilogue
+
+    def check_limits(self) -> None:
+        check_axes(self.window, self.x.shape[2:])
 
     def _strips(self, run: int) -> int:
         height = (1, *self.window.output(self.x.shape[2:]))[-2]

@@ -108,7 +108,7 @@ def quick_reciprocal(x: tl.tensor) -> tl.tensor:
 def rough_tanh(x: tl.tensor) -> tl.tensor:
     """Good to 11 bits."""
     if arch() == 0:
-        return 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0)
+        return tl.where(tl.abs(x) < 0.01, x, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
     else:
         return _unary("tanh.approx.f32 $0, $1;", x)
 

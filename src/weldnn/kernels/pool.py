@@ -14,7 +14,7 @@ from weldnn.kernels.call import Aligned, Call, Size, Target, Task
 from weldnn.kernels.intrinsics import begin, widen
 from weldnn.kernels.pointwise import Tile, tiled, tiles
 from weldnn.kernels.tensor import FLOATS, NUMPY_TYPES, Tensor
-from weldnn.kernels.window import origins, shifts, window_axes
+from weldnn.kernels.window import check_axes, origins, shifts, window_axes
 
 
 @triton.jit
@@ -77,6 +77,9 @@ class Pooling(Task[Tile]):
     op: MaxPool | AveragePool
     x: Tensor
     out: Epilogue
+
+    def check_limits(self) -> None:
+        check_axes(self.op.window, self.x.shape[2:])
 
     def configs(self, target: Target) -> Sequence[Tile]:
         return sorted(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.types import require
 from weldnn.kernels.access import Epilogue, filled, store, tile
 from weldnn.kernels.call import Call, Size, Target, Task
 from weldnn.kernels.intrinsics import begin, widen
@@ -20,7 +21,7 @@ class Axis(NamedTuple):
     """An output position reads the input in the same place, at a shift, by a table, or by a table's weighted taps."""
 
     output: Size | int
-    size: Size | int
+    size: Size
     pitch: Size | int
     shifted: bool = False
     tabled: bool = False
@@ -85,6 +86,10 @@ class Resample(Task[Tile]):
     axes: tuple[Axis, ...]
     fill: float
     out: Epilogue
+
+    def check_limits(self) -> None:
+        longest = max((axis.size.value for axis in self.axes if axis.tabled), default=0)
+        require(longest <= 1 << 31, f"a table of int32 cannot pick from an axis of {longest}")
 
     def configs(self, target: Target) -> Sequence[Tile]:
         return tiles(self.out.frame.height, self.out.width, target, 256)

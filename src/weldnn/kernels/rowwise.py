@@ -7,11 +7,14 @@ import triton
 import triton.language as tl
 
 from weldnn.graph.ops.reduce import Normalize, Softmax
+from weldnn.graph.types import require
 from weldnn.kernels.access import Epilogue, Reader, fetch, finish, read, tile
 from weldnn.kernels.call import Call, Real, Target, Task, power_of_two
 from weldnn.kernels.intrinsics import begin, widen
 from weldnn.kernels.pointwise import Tile, tiled
 from weldnn.kernels.reduce import contiguous_rows, normalizing_factor
+
+_LARGEST_TILE = 1 << 16
 
 
 @triton.jit
@@ -51,11 +54,14 @@ class Rowwise(Task[Tile]):
     x: Reader
     out: Epilogue
 
+    def check_limits(self) -> None:
+        require(self.x.frame.width <= _LARGEST_TILE, f"a group of {self.x.frame.width} does not fit in registers")
+
     def configs(self, target: Target) -> Sequence[Tile]:
         height, columns = power_of_two(self.x.frame.height), power_of_two(self.x.frame.width)
         least = min(power_of_two(contiguous_rows(self.x)), 8)
-        sizes = [1 << 16] if target.interpreted else [2048, 1024, 4096, 8192]
-        counts = dict.fromkeys(min(max(size // columns, least), height, max(1, 65536 // columns)) for size in sizes)
+        sizes = [_LARGEST_TILE] if target.interpreted else [2048, 1024, 4096, 8192]
+        counts = dict.fromkeys(min(max(size // columns, least), height, _LARGEST_TILE // columns) for size in sizes)
         return [Tile(rows, columns, min(max(rows * columns // 512, 1), 16)) for rows in counts]
 
     def call(self, config: Tile) -> Call:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from weldnn.graph.ops.detection import Suppress
+from weldnn.graph.types import require
 from weldnn.kernels.access import Epilogue, Reader, read, store
 from weldnn.kernels.call import Call, Real, Scratch, Size, Target, Task
 from weldnn.kernels.intrinsics import begin
@@ -94,6 +95,9 @@ class Suppression(Task[Block]):
     """Dense, in float32."""
     candidates: Tensor
     out: Epilogue
+
+    def check_limits(self) -> None:
+        require(self.out.frame.width < 1 << 31, f"the GPU suppresses fewer than 2³¹ boxes, not {self.out.frame.width}")
 
     def configs(self, target: Target) -> Sequence[Block]:
         # Within one warp, finding the next box needs no barrier.

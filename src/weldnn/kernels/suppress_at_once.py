@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.types import require
 from weldnn.kernels.access import Epilogue, Reader, read, store
 from weldnn.kernels.call import Call, Real, Size, Target, Task, Written, cdiv, power_of_two
 from weldnn.kernels.intrinsics import begin
@@ -126,6 +127,9 @@ class SettleBoxes(Task[Block]):
     candidates: Tensor
     limit: int | None
     out: Epilogue
+
+    def check_limits(self) -> None:
+        require(self.out.frame.width in LENGTHS, f"{self.out.frame.width} boxes cannot be suppressed at once")
 
     def configs(self, target: Target) -> Sequence[Block]:
         return [Block(self.bits.shape[1], self.bits.shape[1] // 64)]

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from weldnn.graph.ops.pool import BAD_UNPOOL_INDEX, MaxUnpool
+from weldnn.graph.types import Shape, require
 from weldnn.kernels.access import Epilogue, Frame, Reader, read, store, tile
 from weldnn.kernels.call import Aligned, Call, Fault, Size, Target, Task, Written, cdiv
 from weldnn.kernels.intrinsics import begin, widen
@@ -20,6 +21,9 @@ from weldnn.kernels.layout import channels_last
 from weldnn.kernels.pointwise import Tile, tiles
 from weldnn.kernels.tensor import Tensor
 from weldnn.kernels.window import origins, shifts, window_axes
+
+_MOST_TAPS = 27
+"""Unpooling by windows repeats its epilogue for each tap."""
 
 
 @triton.jit
@@ -143,9 +147,19 @@ class _Unpooling(Task[Tile]):
         }
 
 
+def windows_tile(op: MaxUnpool, pooled: Shape) -> bool:
+    """Whether every output element lies in exactly one window, and the windows are small."""
+    w = op.window
+    covered = all(n * k >= size for n, k, size in zip(pooled[2:], w.size, op.spatial or (), strict=True))
+    return covered and w.size == w.strides == w.spans and not any(map(any, w.pads)) and w.taps <= _MOST_TAPS
+
+
 @dataclass(frozen=True)
 class UnpoolWindows(_Unpooling):
     strays: Tensor | None = None
+
+    def check_limits(self) -> None:
+        require(windows_tile(self.op, self.x.shape), f"windows of {self.op.window.size} do not tile the output")
 
     def configs(self, target: Target) -> Sequence[Tile]:
         found = sorted(tiles(self.frame.height, self.out.width, target, 64), key=lambda t: t.rows * t.columns != 1024)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weldnn.graph.types import Shape
+from weldnn.graph.types import Shape, require
 from weldnn.graph.window import Window
 from weldnn.kernels.call import Aligned, Size
 
@@ -24,6 +24,13 @@ class Axis(NamedTuple):
 
 
 UNIT_AXIS = Axis(1, 1, 0, 1, 0, 1, 1)
+
+
+def check_axes(window: Window, spatial: Shape) -> None:
+    """Kernels tell padding from input by comparing positions as 32-bit numbers."""
+    for size, pads, overhang in zip(spatial, window.pads, window.overhang, strict=True):
+        padded = size + sum(pads) + overhang
+        require(padded < 1 << 31, f"a window on the GPU slides along fewer than 2³¹ positions, not {padded}")
 
 
 def window_axes(window: Window, spatial: Shape, pitches: Shape, fixed_steps: bool = True) -> tuple[Axis, ...]:

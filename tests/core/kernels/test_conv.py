@@ -21,8 +21,13 @@ def gate_of(t, x, channels, squeezed=6, bias=0.0, rank=2):
     return t.activation(t.conv(narrow, t.w(channels, squeezed, *[1] * rank), t.w(channels) + bias), "sigmoid")
 
 
+def features(t, *shape):
+    """A product's result, which is known to fit half precision."""
+    return t.mix(t.x(*shape), shape[1], shape[1], len(shape) - 2)
+
+
 def excited(t, shape, squeezed=6, filters=16, bias=0.0):
-    x, rank = t.x(*shape), len(shape) - 2
+    x, rank = features(t, *shape), len(shape) - 2
     return t.mix(x * gate_of(t, x, shape[1], squeezed, bias, rank), shape[1], filters, rank)
 
 

@@ -9,10 +9,7 @@ from weldnn.graph.ops.pool import AveragePool, MaxPool, MaxUnpool
 from weldnn.kernels.access import Epilogue, Frame
 from weldnn.kernels.layout import channels_last
 from weldnn.kernels.pool import Pooling
-from weldnn.kernels.unpool import AnySet, UnpoolAnywhere, UnpoolWindows
-
-_MOST_TAPS = 27
-"""Unpooling by windows repeats its epilogue for each tap."""
+from weldnn.kernels.unpool import AnySet, UnpoolAnywhere, UnpoolWindows, windows_tile
 
 
 def pixel_epilogue(low: Lowering, padded: bool = True) -> Epilogue:
@@ -24,13 +21,6 @@ def pixel_epilogue(low: Lowering, padded: bool = True) -> Epilogue:
 @lowers(MaxPool, AveragePool)
 def pool(low: Lowering, op: MaxPool | AveragePool, x: Value) -> None:
     low.emit(Pooling(op, low.channels_last(x), pixel_epilogue(low)))
-
-
-def _windows_tile(op: MaxUnpool, x: Value) -> bool:
-    """Whether every output element lies in exactly one window."""
-    w = op.window
-    covered = all(n * k >= size for n, k, size in zip(x.shape[2:], w.size, op.spatial or (), strict=True))
-    return covered and w.size == w.strides == w.spans and not any(map(any, w.pads)) and w.taps <= _MOST_TAPS
 
 
 def _within_own_windows(op: MaxUnpool, indices: Value) -> bool:
@@ -47,7 +37,7 @@ def _within_own_windows(op: MaxUnpool, indices: Value) -> bool:
 def unpool(low: Lowering, op: MaxUnpool, x: Value, indices: Value) -> None:
     common = op, low.tensor(x), low.tensor(indices), pixel_epilogue(low)
     needed = None
-    if _windows_tile(op, x):
+    if windows_tile(op, x.shape):
         windows = UnpoolWindows(*common)
         if _within_own_windows(op, indices):
             return low.emit(windows)
