@@ -26,6 +26,8 @@ class Config(NamedTuple):
     keys: int
     warps: int
     stages: int
+    depth: int = 0
+    """If not 0, how much of a query is multiplied at a time."""
 
 
 class Matrices(NamedTuple):
@@ -151,6 +153,8 @@ class Attending(Task[Config]):
     def configs(self, target: Target) -> Sequence[Config]:
         if target.interpreted:
             shapes = [(256, 256, 4, 1)]
+        elif not target.tensor_cores:
+            return [Config(32, 32, 4, 1, 16), Config(64, 16, 4, 1, 16), Config(16, 32, 2, 1, 16)]
         elif self.element == "fp32":  # Each operand is held twice, as a leading part and a remainder.
             shapes = [(64, 32, 4, 2), (32, 32, 2, 2), (64, 64, 4, 2), (16, 32, 2, 2)]
         else:
@@ -176,6 +180,7 @@ class Attending(Task[Config]):
 
     def call(self, config: Config) -> Call:
         (queries, depth), (keys, width) = self.q.shape[-2:], self.v.shape[-2:]
+        step = config.depth or self._held(depth)
         arguments = {
             "q": self._matrices(self.q),
             "k": self._matrices(self.k),
@@ -188,12 +193,12 @@ class Attending(Task[Config]):
             "depth": Aligned(depth),
             "width": Aligned(width),
             "ZERO_IF_MASKED": self.op.zero_if_masked,
-            "DEEP": depth > self._held(depth),
+            "DEEP": depth > step,
             "CONVERT": any(x.element != self.element for x in (self.q, self.k, self.v)),
             "ELEMENT": self.element,
             "BM": config.queries,
             "BN": config.keys,
-            "BD": self._held(depth),
+            "BD": step,
             "BE": self._held(width),
         }
         return Call(attention, (self._programs(config),), arguments, config.warps, config.stages)

@@ -27,6 +27,11 @@ class Target:
     interpreted: bool = False
     """The interpreter pays for each program and loop step, and little for a tile's size."""
 
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether Triton uses them. If not, a product is unrolled float32 multiply-adds, and wants shallow tiles."""
+        return self.arch >= 80
+
 
 @dataclass(frozen=True)
 class Size:

@@ -72,6 +72,12 @@ _BOX_TILES: list[_Tile] = [
     (320, 128, 128, 8, 4),
 ]
 
+_FMA_TILES: list[_Tile] = [(32, 32, 32, 4, 2), (64, 32, 32, 4, 2), (64, 64, 32, 4, 2), (128, 64, 32, 8, 2)]
+"""Without tensor cores, tuned or not."""
+
+_REGISTERS = 200
+"""Of a thread's 255, the most that `_registers` may count for an untuned tile. The rest go to what it leaves out."""
+
 RANKED = 12
 """How many of the estimate's best are timed. On the benchmark's layers, all the others together gain under 1%."""
 
@@ -104,14 +110,40 @@ def _together(problem: ConvProblem, config: ConvConfig, target: Target) -> int:
     return config.resident // target.processors or max(1, fitting)
 
 
+def _registers(problem: ConvProblem, config: ConvConfig) -> float:
+    """What a thread holds during the main loop, where the tensor cores take their operands from registers."""
+    size, threads = size_of(problem.element), 32 * config.warps
+    sums = config.rows * config.columns / threads
+    side = math.sqrt(32 * sums)  # Of a warp's part of the tile.
+    fragments = 2 * side * config.depth * size / (4 * 32)
+    copied = min(math.gcd(operand.channels * size, 16) for operand in problem.operands)
+    addresses = 3 * (config.rows + config.columns) * config.depth * size / (copied * threads)
+    early = sum(sums * size_of(x.element) / 4 for x in _residuals(problem)) if config.early else 0
+    return (sums + fragments) * (2 if problem.element == "fp32" else 1) + addresses + early
+
+
+def _residuals(problem: ConvProblem) -> list[Tensor]:
+    return [x for x in problem.out.operands if isinstance(x, Tensor) and x.shape == problem.out.frame.shape]
+
+
+def _within_registers(problem: ConvProblem, config: ConvConfig) -> ConvConfig | None:
+    """The tile, or a leaner form of it, that should not spill."""
+    if config.rows * config.columns > 32 * config.warps * 64:
+        config = config._replace(warps=2 * config.warps)
+    depths = (depth for depth in (config.depth, config.depth // 2, config.depth // 4) if depth >= 16)
+    forms = (config._replace(depth=depth, early=early) for depth in depths for early in (config.early, False))
+    return next((form for form in forms if _registers(problem, form) <= _REGISTERS), None)
+
+
 def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float:
     """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
     rows, area, steps = config.rows, config.rows * config.columns, _steps(problem, config)
     if config.box:  # A narrow part is bound by reading the filters again from shared memory.
         rows = sum(max(part.pixels, 32 + part.pixels // 2) for part in conv_boxes.parts_of(config.box))
-    elif rows < 64:  # It takes the older, slower instructions.
+    elif rows < 64 and target.tensor_cores:  # It takes the older, slower instructions.
         rows *= 7
-    compute = rows * config.columns * config.depth * {"fp32": 8, "tf32": 2}.get(problem.element, 1) / 4.2e6
+    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) if target.tensor_cores else 40
+    compute = rows * config.columns * config.depth * passes / 4.2e6
     load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (2.2e5 if config.box else 1.2e5)
     each = cdiv(_programs(problem, config), target.processors)
     busy = each * (steps * math.hypot(compute, load) + area / 9900)
@@ -143,10 +175,14 @@ def _splits(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterato
     return (config._replace(split=split) for split in {room, room // 2, room // 4} if split > 1)
 
 
-def _pointer_configs(problem: ConvProblem, target: Target, tiles: Sequence[_Tile]) -> Iterator[ConvConfig]:
-    for config in _fitted(problem, target, tiles, max(operand.depth for operand in problem.operands)):
-        yield config
-        yield from _splits(problem, config, target)
+def _pointer_configs(
+    problem: ConvProblem, target: Target, tiles: Sequence[_Tile], lean: bool = False
+) -> Iterator[ConvConfig]:
+    tiles = tiles if target.tensor_cores else _FMA_TILES
+    for tile in _fitted(problem, target, tiles, max(operand.depth for operand in problem.operands)):
+        if config := _within_registers(problem, tile) if lean else tile:
+            yield config
+            yield from _splits(problem, config, target)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -191,8 +227,7 @@ def _residents(problem: ConvProblem, config: ConvConfig, target: Target) -> Iter
     if len(problem.operands) > 1 or _programs(problem, config) <= 2 * target.processors:
         return
     # A residual that is loaded early is held once for each stage, and spills.
-    residual = any(isinstance(x, Tensor) and x.shape == problem.out.frame.shape for x in problem.out.operands)
-    looped = config._replace(stages=max(config.stages, 3), early=config.early and not residual)
+    looped = config._replace(stages=max(config.stages, 3), early=config.early and not _residuals(problem))
     area, shared = config.rows * config.columns, _shared_bytes(problem, looped)
     if together := min(target.shared_memory // (shared + 2 * area), 1 + (area <= 8192)):
         yield looped._replace(resident=together * target.processors)
@@ -206,7 +241,8 @@ def _overlaps(problem: ConvProblem) -> bool:
 
 
 def _untuned_configs(problem: ConvProblem, target: Target) -> list[ConvConfig]:
-    configs = list(_pointer_configs(problem, target, _UNTUNED_TILES))
+    # The tiles are sized for sm_90, whose tensor cores read their operands from shared memory.
+    configs = list(_pointer_configs(problem, target, _UNTUNED_TILES, lean=target.arch != 90))
     deep = problem.operands[0].window.taps > 1 or problem.operands[0].channels >= 256
     if deep and target.arch == 90:  # Other generations' use of the copy engine is left to the tuner, which checks it.
         configs += [c for c in _box_configs(problem, target, _UNTUNED_BOX_TILES, _usual_box) if not c.resident]

@@ -116,7 +116,7 @@ def rough_tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """Floats as float32, which all arithmetic uses. Integers stay."""
-    if arch() == 0 and x.dtype == tl.bfloat16:
+    if arch() < 80 and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif x.dtype.is_floating():
         return x.to(tl.float32)
@@ -131,7 +131,7 @@ def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
         return x.to(tl.float16)
     elif ELEMENT == "fp32":
         return x
-    elif ELEMENT == "bf16" and arch() != 0:
+    elif ELEMENT == "bf16" and arch() >= 80:
         return x.to(tl.bfloat16)
     elif ELEMENT == "bf16":
         bits = x.to(tl.uint32, bitcast=True)
@@ -143,9 +143,9 @@ def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """`total + a @ b` on the tensor cores. Float32 takes three passes through them, for its full accuracy."""
-    if arch() == 0:
-        return tl.dot(widen(a), widen(b), total)
+    """`total + a @ b` on the tensor cores, if Triton uses them. Float32 takes three passes, for its full accuracy."""
+    if arch() < 80:
+        return tl.dot(widen(a), widen(b), total, input_precision="ieee")
     elif ELEMENT == "fp32":
         return tl.dot(a, b, total, input_precision="tf32x3")
     else:

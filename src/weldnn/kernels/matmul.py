@@ -71,6 +71,8 @@ class MatrixProduct(Task[Config]):
     def configs(self, target: Target) -> Sequence[Config]:
         depth = 64 // size_of(self.element)
         shapes = [(128, 128, depth, 8), (64, 64, 2 * depth, 4), (64, 32, 2 * depth, 4), (32, 32, 2 * depth, 4)]
+        if not target.tensor_cores:
+            shapes = [(64, 64, 16, 4), (64, 32, 16, 4), (32, 32, 16, 4)]
         configs = []
         for *most, warps in [(256, 256, 256, 4)] if target.interpreted else shapes:
             rows, columns, depth = (
