@@ -42,7 +42,7 @@ def fake_driver(monkeypatch, **changes):
         ({"cuDriverGetVersion": lambda: (OK, 11080)}, "CUDA 11.8", "Update NVIDIA's driver"),
         ({"cuInit": lambda _: (driver.CUresult.CUDA_ERROR_NO_DEVICE,)}, "sees no GPU", "--gpus all"),
         ({"cuInit": lambda _: (driver.CUresult.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,)}, "MISMATCH", "reboot"),
-        ({"cuDeviceGetAttribute": lambda *_: (OK, 7)}, "compute capability 7.7", "Ampere"),
+        ({"cuDeviceGetAttribute": lambda *_: (OK, 6)}, "compute capability 6.6", "Turing"),
         ({}, "OUT_OF_MEMORY", "another process"),
     ],
 )

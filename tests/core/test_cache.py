@@ -26,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 def compiles(monkeypatch):
     """The kernels compiled so far."""
     seen, real = [], triton_internals.compile_kernel
-    monkeypatch.setattr(triton_internals, "compile_kernel", lambda k, arch: seen.append(k) or real(k, arch))
+    monkeypatch.setattr(triton_internals, "compile_kernel", lambda k, *rest: seen.append(k) or real(k, *rest))
     return seen
 
 

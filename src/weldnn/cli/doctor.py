@@ -27,8 +27,9 @@ _NOT_STARTED = (
     "If it lists a GPU, check that this user may open /dev/nvidia*, and that no stub of libcuda is on LD_LIBRARY_PATH.",
     _CONTAINER,
 )
-_OLD_GPU = ("Use a GPU of the Ampere generation (A100, RTX 30 series) or later.",)
+_OLD_GPU = ("Use a GPU of the Turing generation (T4, GTX 16 and RTX 20 series) or later.",)
 _NOT_OPENED = ("See in `nvidia-smi` whether another process has filled the GPU's memory or holds it exclusively.",)
+_NO_ASSEMBLER = ("Install what the assembler's line asks for. Unset TRITON_PTXAS_PATH and the like, if they are set.",)
 _FAILED_RUN = (
     "Check that the GPU has free memory and that a temporary folder is writable.",
     "Then run `weldnn cache --clear`, and reinstall with `pip install --force-reinstall 'triton>=3.6,<3.9'`.",
@@ -84,7 +85,7 @@ def _cache_state() -> str:
 
 
 def _gpus(findings: _Findings) -> list[str]:
-    """The devices that open."""
+    """The devices that open, and that kernels can be assembled for."""
     from weldnn.runtime import gpu
 
     advice: tuple[str, ...] = _NO_DRIVER
@@ -106,8 +107,21 @@ def _gpus(findings: _Findings) -> list[str]:
             findings.add(f"GPU {index}", error, _OLD_GPU if "compute capability" in str(error) else _NOT_OPENED)
         else:
             findings.add(f"GPU {index}", f"{one.name}, compute capability {one.arch / 10}, {display.size(one.memory)}")
-            devices.append(f"cuda:{index}")
+            if _has_assembler(one.real_arch, one.driver, findings):
+                devices.append(f"cuda:{index}")
     return devices
+
+
+def _has_assembler(arch: int, driver: int, findings: _Findings) -> bool:
+    try:
+        from weldnn.compiler.triton_internals import Host, assembler
+
+        tool = assembler(Host(arch, driver))
+    except (DeviceError, ImportError, RuntimeError) as error:
+        findings.add("Assembler", f"none: {error}", _NO_ASSEMBLER if isinstance(error, DeviceError) else _FAILED_RUN)
+        return False
+    findings.add("Assembler", f"CUDA {tool.release[0]}.{tool.release[1]}, {tool.path}")
+    return True
 
 
 def _test_run(device: str, findings: _Findings) -> bool:

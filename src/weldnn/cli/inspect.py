@@ -80,7 +80,7 @@ def _target() -> tuple[str | None, Any]:
         gpu = Gpu.get(0)
     except DeviceError:
         return None, Target()
-    return gpu.name, Target(gpu.arch, gpu.processors, gpu.shared_memory)
+    return gpu.name, Target(gpu.arch, gpu.processors, gpu.shared_memory, gpu.cache)
 
 
 def _report(plan: Plan) -> dict[str, Any]:

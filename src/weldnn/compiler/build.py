@@ -17,27 +17,28 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 
 from weldnn.compiler import cache, triton_internals
+from weldnn.compiler.triton_internals import Host
 from weldnn.plan.kernel import Binary, Kernel
 
 _FOR_THREADS = 5
 """Up to this many kernels, starting workers costs more than it saves."""
 
-Compiler = Callable[[Kernel, int], Binary | str]
+Compiler = Callable[[Kernel, int, Host | None], Binary | str]
 
 
 def jobs() -> int:
     return int(os.environ.get("WELDNN_JOBS") or len(os.sched_getaffinity(0)))
 
 
-def is_cached(kernel: Kernel, arch: int) -> bool:
-    return cache.read("kernel", triton_internals.kernel_key(kernel, arch)) is not None
+def is_cached(kernel: Kernel, arch: int, host: Host | None = None) -> bool:
+    return cache.read("kernel", triton_internals.kernel_key(kernel, arch, host)) is not None
 
 
 def build(
-    kernels: Iterable[Kernel], arch: int, advance: Callable[[], None] = lambda: None
+    kernels: Iterable[Kernel], arch: int, advance: Callable[[], None] = lambda: None, host: Host | None = None
 ) -> dict[Kernel, Binary | str]:
     """Each kernel's binary, or why it has none. `advance` is called for each."""
-    keys = {kernel: triton_internals.kernel_key(kernel, arch) for kernel in dict.fromkeys(kernels)}
+    keys = {kernel: triton_internals.kernel_key(kernel, arch, host) for kernel in dict.fromkeys(kernels)}
     built: dict[Kernel, Binary | str] = {}
     for kernel, key in keys.items():
         if stored := cache.read("kernel", key):
@@ -48,7 +49,7 @@ def build(
         with _workers() if len(missing) > _FOR_THREADS and count > 1 and sys.executable else _here() as compiler:
             pool = ThreadPoolExecutor(max(count, 1))
             try:
-                pending = {pool.submit(compiler, kernel, arch): kernel for kernel in missing}
+                pending = {pool.submit(compiler, kernel, arch, host): kernel for kernel in missing}
                 for future in as_completed(pending):
                     result = built[pending[future]] = future.result()
                     if isinstance(result, Binary):
@@ -73,9 +74,9 @@ def _unpacked(stored: bytes) -> Binary:
     return Binary(zlib.decompress(cubin), threads, shared, tuple(map(tuple, descriptors)))
 
 
-def _compile(kernel: Kernel, arch: int) -> Binary | str:
+def _compile(kernel: Kernel, arch: int, host: Host | None) -> Binary | str:
     try:
-        return triton_internals.compile_kernel(kernel, arch)
+        return triton_internals.compile_kernel(kernel, arch, host)
     except Exception as error:
         while error.__cause__ and isinstance(error.__cause__, Exception):
             error = error.__cause__
@@ -97,7 +98,7 @@ def _workers() -> Iterator[Compiler]:
         "TRITON_DISABLE_LINE_INFO": "1",
     }
 
-    def compile_there(kernel: Kernel, arch: int) -> Binary | str:
+    def compile_there(kernel: Kernel, arch: int, host: Host | None) -> Binary | str:
         try:
             worker = idle.get_nowait()
         except queue.Empty:
@@ -107,7 +108,7 @@ def _workers() -> Iterator[Compiler]:
             started.callback(worker.kill)
         assert worker.stdin and worker.stdout
         try:
-            pickle.dump((kernel, arch), worker.stdin)
+            pickle.dump((kernel, arch, host), worker.stdin)
             worker.stdin.flush()
             result: Binary | str = pickle.load(worker.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):

@@ -5,6 +5,7 @@ from weldnn.compiler.assemble import Choice
 from weldnn.compiler.backend import Options, isolating
 from weldnn.compiler.lowering import Lowered
 from weldnn.compiler.residents import Residents
+from weldnn.compiler.triton_internals import TooLarge
 from weldnn.errors import DeviceError
 from weldnn.graph.core import Graph
 from weldnn.runtime.executable import Executable
@@ -49,6 +50,6 @@ class CudaBackend:
                 if launch.kernel in failures:
                     tried[index].add(choices[index].config)
                     others = [c for c in work.task.configs(self.residents.target) if c not in tried[index]]
-                    if not others or "shared memory" not in failures[launch.kernel]:
+                    if not others or not isinstance(failures[launch.kernel], TooLarge):
                         raise DeviceError(f"{work.where}: its kernel cannot be built: {failures[launch.kernel]}")
                     choices[index] = Choice(others[0])

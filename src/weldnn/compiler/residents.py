@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
 from weldnn.compiler.build import build, is_cached, jobs
+from weldnn.compiler.triton_internals import Host, TooLarge
 from weldnn.kernels.call import Target
 from weldnn.kernels.tensor import Packing
 from weldnn.plan.kernel import Binary, Kernel
@@ -23,6 +24,7 @@ class Residents:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.stream = gpu, Stream(gpu)
         self.target = Target(gpu.arch, gpu.processors, gpu.shared_memory, gpu.cache)
+        self.host = Host(gpu.real_arch, gpu.driver)
         self._functions: WeakValueDictionary[Kernel, Function] = WeakValueDictionary()
         self._ahead: dict[Kernel, Binary | str] = {}
         self._constants: WeakValueDictionary[str, Allocation] = WeakValueDictionary()
@@ -35,12 +37,12 @@ class Residents:
         functions, failures = {kernel: function for kernel, function in found.items() if function}, {}
         missing = [kernel for kernel in found if kernel not in functions]
         binaries = {kernel: self._ahead[kernel] for kernel in missing if kernel in self._ahead}
-        binaries |= build((kernel for kernel in missing if kernel not in binaries), self.gpu.arch, advance)
+        binaries |= build((kernel for kernel in missing if kernel not in binaries), self.gpu.arch, advance, self.host)
         for kernel, binary in binaries.items():
             if isinstance(binary, str):
                 failures[kernel] = binary
             elif binary.shared > self.gpu.shared_memory:
-                failures[kernel] = f"it needs {binary.shared} bytes of shared memory"
+                failures[kernel] = TooLarge(f"it needs {binary.shared} bytes of shared memory")
             else:
                 functions[kernel] = self._functions[kernel] = Function(self.gpu, kernel.name, binary)
         return functions, failures
@@ -49,11 +51,13 @@ class Residents:
         """If a needed kernel must be compiled, some likely ones are too, so that the caller seldom waits again."""
 
         def is_missing(kernel: Kernel) -> bool:
-            return not (kernel in self._functions or kernel in self._ahead or is_cached(kernel, self.gpu.arch))
+            return not (
+                kernel in self._functions or kernel in self._ahead or is_cached(kernel, self.gpu.arch, self.host)
+            )
 
         if missing := list(filter(is_missing, needed)):
             more = [kernel for kernel in dict.fromkeys(likely) if kernel not in missing and is_missing(kernel)]
-            self._ahead |= build(missing + more[: _AHEAD * jobs()], self.gpu.arch)
+            self._ahead |= build(missing + more[: _AHEAD * jobs()], self.gpu.arch, host=self.host)
 
     def share(self, constants: Mapping[str, Allocation]) -> None:
         """Takes in weights that are on the GPU already."""

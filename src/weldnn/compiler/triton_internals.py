@@ -6,22 +6,70 @@ import hashlib
 import importlib
 import itertools
 import linecache
+import os
 import re
+import subprocess
+import tempfile
 import threading
 import types
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton
 import triton.language as tl
 
+from weldnn.errors import DeviceError
 from weldnn.kernels.codegen import HEADER
 from weldnn.plan.kernel import Binary, Fixed, Generated, Group, Kernel, Parameter, Variable
 
 exclusive = threading.RLock()
 """Interpreting patches `triton.language`, so nothing may compile in this process meanwhile."""
+
+_TENSOR_MEMORY = 512
+"""The columns that a processor has, if it has any. The driver does not tell."""
+
+_IN_CUDA_12 = {100: (12, 8), 101: (12, 8), 103: (12, 9), 120: (12, 8), 121: (12, 9)}
+"""The first release that assembles for a GPU from compute capability 10.0 on. For the others it is 13.0 or later."""
+
+
+class Host(NamedTuple):
+    """What will load a cubin."""
+
+    arch: int
+    """If it is newer than the one compiled for, the older generation's PTX is assembled for it."""
+    driver: int = 13000
+
+
+class TooLarge(str):
+    """Why a kernel does not fit the GPU, where one with a smaller tile may."""
+
+
+class Assembler(NamedTuple):
+    path: str
+    release: tuple[int, ...]
+    arch: int
+    """A generation for which Triton uses it."""
+
+
+def assembler(host: Host) -> Assembler:
+    """Triton ships two, and chooses by the GPU alone. But a driver loads nothing from a newer major release of CUDA."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    needed, found = _IN_CUDA_12.get(host.arch, (13, 0)) if host.arch >= 100 else (), []
+    for arch in host.arch, min(host.arch, 90):
+        tool = get_ptxas(arch)
+        found.append(one := Assembler(tool.path, tuple(map(int, tool.version.split("."))), arch))
+        if one.release >= needed and one.release[0] <= host.driver // 1000:
+            return one
+    own = found[0]
+    uses = f"Triton {triton.__version__} assembles for sm_{host.arch} with CUDA {own.release[0]}.{own.release[1]}"
+    if own.release < needed:
+        raise DeviceError(f"{uses} ({own.path}), which does not know that GPU: install Triton 3.8")
+    raise DeviceError(
+        f"{uses} ({own.path}), whose code this NVIDIA driver cannot load: update the driver to release 580 or later"
+    )
 
 
 @functools.cache
@@ -58,11 +106,22 @@ def _code_digest(functions: frozenset[str]) -> str:
     return hashlib.sha256("".join([triton.__version__, *sorted(texts)]).encode()).hexdigest()
 
 
-def kernel_key(kernel: Kernel, arch: int) -> str:
+def _toolchain(host: Host) -> str:
+    """The assembler, and the settings of Triton's that change its code."""
+    from triton._C.libtriton import get_cache_invalidating_env_vars
+
+    tool, nvidia = assembler(host), triton.knobs.nvidia
+    settings = sorted(get_cache_invalidating_env_vars().items())
+    settings += [nvidia.ptxas_options, nvidia.disable_ptxas_opt, nvidia.libdevice_path]
+    settings += [triton.knobs.runtime.override_arch, triton.knobs.language.default_fp_fusion]
+    return repr((host.arch, tool.release, os.path.getsize(tool.path), settings))
+
+
+def kernel_key(kernel: Kernel, arch: int, host: Host | None = None) -> str:
     """Changes with anything that changes the compiled code."""
     used = {f"scalar:{name}" for name in re.findall(r"scalar\.(\w+)", kernel.source)}
     code = _code_digest(frozenset(used | {kernel.function, "intrinsics:narrow", "intrinsics:widen"}))
-    return hashlib.sha256(f"{arch} {code} {kernel!r}".encode()).hexdigest()[:40]
+    return hashlib.sha256(f"{arch} {_toolchain(host or Host(arch))} {code} {kernel!r}".encode()).hexdigest()[:40]
 
 
 @functools.cache
@@ -82,12 +141,24 @@ def _constant(kernel: Kernel, parameter: Fixed | Generated) -> Any:
     return parameter.value if isinstance(parameter, Fixed) else getattr(_generated(kernel.source), parameter.name)
 
 
-def compile_stages(kernel: Kernel, arch: int) -> tuple[dict[str, Any], dict[str, Any]]:
+def resources(cubin: bytes) -> dict[str, int]:
+    """What a thread uses, by cuobjdump's names: "REG" counts registers, and "STACK" the bytes that spills go to."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        report = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], capture_output=True)
+    return {name: int(count) for name, count in re.findall(r"(\w+):(\d+)", report.stdout.decode())}
+
+
+def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each stage's output, such as "ptx" and "cubin", and the metadata. Triton's own cache on disk is left out."""
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import ptx_get_version
     from triton.compiler.compiler import ASTSource, make_backend
 
+    host = host or Host(arch)
+    tool = assembler(host)
     constants, promises = {}, {}
 
     def describe(parameter: Variable | Fixed | Generated, path: tuple[int, ...]) -> str:
@@ -104,11 +175,14 @@ def compile_stages(kernel: Kernel, arch: int) -> tuple[dict[str, Any], dict[str,
         GPUTarget("cuda", arch, 32),
     )
     backend, context = make_backend(target), ir.context()
+    version = ptx_get_version(".".join(map(str, tool.release)))
     options = backend.parse_options(
-        {"num_warps": kernel.warps, "num_stages": kernel.stages, "sanitize_overflow": False}
+        {"num_warps": kernel.warps, "num_stages": kernel.stages, "sanitize_overflow": False, "ptx_version": version}
     )
     stages: dict[str, Callable[..., Any]] = {}
     backend.add_stages(stages, options, source.language)
+    assembling = make_backend(GPUTarget("cuda", tool.arch, 32))
+    stages["cubin"] = functools.partial(assembling.make_cubin, opt=options, capability=host.arch)
     ir.load_dialects(context)
     backend.load_dialects(context)
     module = source.make_ir(
@@ -120,11 +194,16 @@ def compile_stages(kernel: Kernel, arch: int) -> tuple[dict[str, Any], dict[str,
         if name == "ptx" and kernel.cached:  # Triton has no option for it.
             module = module.replace("cp.async.cg.", "cp.async.ca.")
         outputs[name] = module
+    # The assembler may spill to fit one more program on a processor. That stays only on sm_90, where it was timed.
+    if arch != 90 and resources(outputs["cubin"]).get("STACK"):
+        outputs["cubin"] = stages["cubin"](outputs["ptx"].replace(".reqntid", ".minnctapersm 1\n.reqntid"), metadata)
     return outputs, metadata
 
 
-def compile_kernel(kernel: Kernel, arch: int) -> Binary:
-    outputs, metadata = compile_stages(kernel, arch)
+def compile_kernel(kernel: Kernel, arch: int, host: Host | None = None) -> Binary | TooLarge:
+    outputs, metadata = compile_stages(kernel, arch, host)
+    if (columns := metadata.get("tmem_size") or 0) > _TENSOR_MEMORY:
+        return TooLarge(f"it needs {columns} columns of tensor memory")
     assert not metadata.get("global_scratch_size"), "the runtime passes no scratch memory of Triton's own"
     descriptors = tuple((entry["swizzle"], *entry["block_size"]) for entry in metadata.get("tensordesc_meta") or ())
     return Binary(bytes(outputs["cubin"]), 32 * metadata["num_warps"], metadata["shared"], descriptors)

@@ -131,7 +131,7 @@ class Tuner:
                 log.debug("%s %s: %.2f us", problem.work.where, candidate.choice, seconds * 1e6)
 
     def _kernel_key(self, launch: Launch) -> str:
-        return triton_internals.kernel_key(launch.kernel, self._residents.gpu.arch)
+        return triton_internals.kernel_key(launch.kernel, self._residents.gpu.arch, self._residents.host)
 
     def _key(self, *parts: object) -> str:
         return hashlib.sha256(repr((self._residents.gpu.name, *parts)).encode()).hexdigest()[:40]

@@ -50,7 +50,7 @@ def load_engine(
         return rebuilt("was built with other outputs or float32 layers")
     if not gpu:
         return rebuilt("has no GPU to run on")
-    if reason := obstacle(engine.gpu, gpu):
+    if reason := obstacle(engine.gpu, gpu, engine.reader):
         return rebuilt(reason)
     keys = [tuple(entry.values()) for entry in wanted]
     if not all(signature.fits(engine.specs[input], shape) for entry in wanted for input, shape in entry.items()):

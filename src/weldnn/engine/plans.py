@@ -1,6 +1,7 @@
 """Plans with their cubins and packed weights. They only save time: what cannot be used is built from the graph."""
 
 import dataclasses
+import re
 import warnings
 import zlib
 from collections.abc import Iterable
@@ -49,17 +50,29 @@ def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, 
         launches = tuple(dataclasses.replace(one, kernel=kernels[one.kernel]) for one in executable.plan.launches)
         plans.append(writer.add_json(encode(dataclasses.replace(executable.plan, launches=launches), writer)))
     contents = writer.add_json({"binaries": binaries, "constants": constants})
-    built_for = {"name": gpu.name, "arch": gpu.arch, "layout": _layout()}
+    built_for = {"name": gpu.name, "arch": gpu.real_arch, "code": gpu.arch, "layout": _layout()}
     return built_for | {"contents": contents, "pieces": len(writer.pieces)}, plans
 
 
-def obstacle(saved: dict[str, Any] | None, gpu: Gpu) -> str | None:
+def _cuda_release(reader: Reader) -> int:
+    """The newest major release of CUDA among the assemblers that signed the saved cubins. Older ones do not sign."""
+    with reader.decoding():
+        binaries = map(Decoder(reader), reader.json(reader.table["gpu"]["contents"])["binaries"])
+        notes = (re.search(rb"compilation tools, release (\d+)", binary.cubin) for binary in binaries)
+        return max((int(note[1]) for note in notes if note), default=0)
+
+
+def obstacle(saved: dict[str, Any] | None, gpu: Gpu, reader: Reader) -> str | None:
     """Why saved plans cannot run on this GPU, if they cannot."""
     if not saved:
         return "holds no GPU plan"
-    if saved["arch"] != gpu.arch:
-        return f"was built for {saved['name']} (sm_{saved['arch']}), and this is {gpu.name} (sm_{gpu.arch})"
-    return None if saved["layout"] == _layout() else "has plans from another release of weldnn"
+    if (saved["arch"], saved.get("code", saved["arch"])) != (gpu.real_arch, gpu.arch):
+        return f"was built for {saved['name']} (sm_{saved['arch']}), and this is {gpu.name} (sm_{gpu.real_arch})"
+    if saved["layout"] != _layout():
+        return "has plans from another release of weldnn"
+    if gpu.driver < 13000 and _cuda_release(reader) >= 13:
+        return "was assembled with CUDA 13, which needs release 580 of the NVIDIA driver"
+    return None
 
 
 class SavedBackend:
