@@ -28,7 +28,7 @@ def detection_graph():
     return specialize(graph, {name: spec.declared for name, spec in graph.specs.items()})
 
 
-@pytest.mark.parametrize("arch", [80, 90, 100, 120])
+@pytest.mark.parametrize("arch", [75, 80, 90, 100, 120])
 def test_detection_kernels_compile(arch):
     target = Target(arch)
     lowered = planner.lower(detection_graph(), Options(), target)

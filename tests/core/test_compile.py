@@ -15,8 +15,10 @@ from weldnn.compiler import planner, trial, triton_internals
 from weldnn.compiler.assemble import Choice
 from weldnn.kernels.call import Target
 from weldnn.kernels.conv_problem import ConvConfig
+from weldnn.plan.cards import CARDS
 
-SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+SHARED_MEMORY = {arch: CARDS[arch].shared_memory for arch in (75, 80, 90, 100, 120)}
+WITH_TENSOR_CORES = [arch for arch in SHARED_MEMORY if Target(arch).tensor_cores]
 TESTED_ELSEWHERE = "attention", "gather", "ranking", "regions", "scan", "scatter", "suppress"
 """Modules of detection, indexing and attention kernels, which are compiled beside their operators' tests."""
 
@@ -85,7 +87,7 @@ def test_it_compiles_without_float_atomics(sample, arch):
     assert ("griddepcontrol.wait" in code) == (arch >= 90)
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
 def test_products_use_the_tensor_cores(arch):
     for sample in "conv fp16", "conv bf16 split", "matmul":
         assert products(ptx(sample, arch)), sample
@@ -94,7 +96,14 @@ def test_products_use_the_tensor_cores(arch):
     assert len(thrice) == 3 * len(once) or (arch == 100 and len(thrice) > len(once))
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("sample", ["conv fp16", "conv bf16 split", "conv fp32", "conv tf32", "matmul"])
+def test_products_without_tensor_cores_are_summed_in_float32(sample):
+    code = ptx(sample, 75)
+    assert not products(code)
+    assert set(re.findall(r"\bfma\S*", code)) == {"fma.rn.f32"}
+
+
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
 def test_an_aligned_convolution_copies_16_bytes_at_a_time(arch):
     for sample in "conv fp16", "conv tf32", "conv fp32":
         sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[[^]]*\], \[[^]]*\], (\w+)", ptx(sample, arch))

@@ -169,7 +169,9 @@ def test_pointwise_work_after_views_broadcasts_as_before(source, shape):
     Case(draw).check("interpret")
 
 
-@pytest.mark.parametrize(("arch", "precision"), [(80, "fp32"), (90, "fp16"), (100, "bf16"), (120, "tf32")])
+@pytest.mark.parametrize(
+    ("arch", "precision"), [(75, "bf16"), (80, "fp32"), (90, "fp16"), (100, "bf16"), (120, "tf32")]
+)
 def test_kernels_compile(arch, precision):
     """The interpreter accepts more than the compiler does."""
 
@@ -186,5 +188,5 @@ def test_kernels_compile(arch, precision):
     kernels = {one.name: one for one in planner.assemble(lowered, planner.untuned(lowered, target)).plan.kernels}
     for name in "scatter", "running_sum", "attention":
         outputs, metadata = triton_internals.compile_stages(kernels[name], arch)
-        assert metadata["shared"] <= 99 << 10
-    assert "mma" in outputs["ptx"]
+        assert metadata["shared"] <= (99 if arch >= 80 else 64) << 10
+    assert ("mma" in outputs["ptx"]) == (arch >= 80)

@@ -45,7 +45,7 @@ def test_a_chain_in_which_each_box_overlaps_the_next_settles(kernel_device):
 
 
 @pytest.mark.parametrize(
-    ("arch", "length", "limit"), [(80, 129, 9), (90, 1024, None), (100, 512, None), (120, 1024, 9)]
+    ("arch", "length", "limit"), [(75, 1024, 9), (80, 129, 9), (90, 1024, None), (100, 512, None), (120, 1024, 9)]
 )
 def test_it_compiles(arch, length, limit):
     target = Target(arch, shared_memory=SHARED_MEMORY[arch])
