@@ -62,7 +62,9 @@ FIRES = {
         lambda t: excited(t, (1, 3, 2, 3, 4), filters=1),
         lambda t: t.conv(gate_of(t, x := features(t, 1, 8, 5, 5), 8) * x, t.w(5, 8, 1, 1), stride=2, padding=1),
         lambda t: t.mix(features(t, 1, 8, 3, 3) * (t.activation(t.mix(t.x(1, 6, 1, 1), 6) + 3, "clip") / 6), 8),
-        lambda t: t.mix(features(t, 1, 8, 3, 3) * t.conv(t.x(1, 6, 1, 1), t.w(8, 6, 3, 3), padding=1), 8),
+        lambda t: t.mix(
+            features(t, 1, 8, 3, 3) * t.map("tanh", t.conv(t.x(1, 6, 1, 1), t.w(8, 6, 3, 3), padding=1)), 8
+        ),
     ],
     "empty_input": [
         lambda t: t.reduce(t.x(3, 0), "sum", [1]) + t.x(3, 1),
