@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from weldnn.compiler.lowering import Work
 from weldnn.kernels import call as c
 from weldnn.kernels.access import Epilogue, Reader
 from weldnn.kernels.codegen import Code
+from weldnn.kernels.layout import Mode
 from weldnn.kernels.tensor import NUMPY_TYPES, Contents, Packing, Storage, Tensor, size_of, stored_as
 from weldnn.plan import plan as p
 from weldnn.plan.arena import allocate
@@ -58,6 +59,7 @@ class Assembly:
             label=work.label,
             flops=work.task.flops,
             traffic=sum({(tensor.storage, tensor.layout): tensor.nbytes for tensor in touched}.values()),
+            regions=(*self._regions(encoding.reads, False), *self._regions(encoding.writes, True)),
         )
         for tensor in encoding.writes:
             self._writers[tensor.contents].add(len(self.launches))
@@ -84,6 +86,16 @@ class Assembly:
         plan = allocate(p.Plan(buffers, tuple(self.launches), inlets, outlets, tuple(self._faults)))
         check(plan)
         return plan
+
+    def _regions(self, tensors: Iterable[Tensor], written: bool) -> Iterator[p.Region]:
+        """From layouts alone, so that the checks do not lean on the `Contents` that the waits come from."""
+        for tensor in tensors:
+            if tensor.storage.kind in ("arena", "output") and tensor.nbytes:
+                axes, size = list(tensor.layout.axes), size_of(tensor.element)
+                if tensor.lanes:
+                    axes[1] = (Mode(tensor.lanes, 1),)
+                modes = (*((n, stride * size) for modes in axes for n, stride in modes), (size, 1))
+                yield p.Region(self.buffer(tensor.storage), tensor.layout.offset * size, modes, written)
 
     def _producers(self, contents: Iterable[Contents]) -> set[int]:
         pending, seen = list(contents), set[Contents]()

@@ -12,7 +12,7 @@ import numpy as np
 
 from weldnn.compiler.backend import Backend, Options, Program, compiling_backend, isolating
 from weldnn.engine.file import Piece, Reader, Writer
-from weldnn.engine.records import Decoder, encode
+from weldnn.engine.records import Decoder, encode, saved_fields
 from weldnn.graph.core import Graph
 from weldnn.plan import kernel as kernel_module
 from weldnn.plan import plan as plan_module
@@ -29,7 +29,7 @@ _REVISION = 1
 def _layout() -> int:
     """Differs between releases whose plans differ."""
     kinds = [x for module in (plan_module, kernel_module) for x in vars(module).values() if dataclasses.is_dataclass(x)]
-    fields = sorted(f"{kind.__name__}.{field.name}" for kind in kinds for field in dataclasses.fields(kind))  # type: ignore[union-attr]
+    fields = sorted(f"{kind.__name__}.{field.name}" for kind in kinds for field in saved_fields(kind))  # type: ignore[union-attr]
     return zlib.crc32(repr([_REVISION, fields, [(flag.name, flag.value) for flag in plan_module.Schedule]]).encode())
 
 

@@ -39,6 +39,10 @@ def class_named(name: str) -> type | None:
     return kind if frozen and kind and name_of(kind) == name else None
 
 
+def saved_fields(record: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(record) if field.metadata.get("saved", True)]
+
+
 def migrated(name: str, fields: Fields) -> tuple[str, Fields]:
     return MIGRATIONS[name](fields) if name in MIGRATIONS else (name, fields)
 
@@ -63,7 +67,7 @@ def encode(value: Any, writer: Writer) -> Any:
     name = name_of(type(value))
     if not dataclasses.is_dataclass(value) or class_named(name) is not type(value):
         raise ModelError(f"the model cannot be saved, as it holds a {type(value).__name__} that is not weldnn's own")
-    fields = {field.name: encode(getattr(value, field.name), writer) for field in dataclasses.fields(value)}
+    fields = {field.name: encode(getattr(value, field.name), writer) for field in saved_fields(value)}
     return {"class": name, "fields": fields}
 
 

@@ -2,6 +2,7 @@
 
 from weldnn.plan.arena import ancestors, arena_users, successions
 from weldnn.plan.plan import Descriptor, Plan, Pointer
+from weldnn.plan.races import races
 
 
 class BrokenPlan(AssertionError):
@@ -25,6 +26,10 @@ def check(plan: Plan) -> None:
         for index in launches:
             if buffer not in plan.launches[index].writes and not before[index] & writers:
                 raise BrokenPlan(f"launch {index} reads buffer {buffer} without waiting for a launch that writes it")
+    for (earlier, other), (index, region) in races(plan, before):
+        does, did = ("writes" if one.written else "reads" for one in (region, other))
+        what = f"launch {index} {does} bytes of buffer {region.buffer}"
+        raise BrokenPlan(f"{what} without waiting for launch {earlier}, which {did} them")
     for earlier, later in successions(plan):
         needed = sum(1 << index for index in users[earlier])
         for index in users[later]:

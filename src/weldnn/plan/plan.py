@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,16 @@ class Schedule(enum.IntFlag):
     """Start up when released, and not only when the launches before have finished."""
 
 
+class Region(NamedTuple):
+    """The bytes of a buffer that a launch reads or writes through one tensor."""
+
+    buffer: int
+    offset: int
+    modes: tuple[tuple[int, int], ...]
+    """Sizes, each with its stride in bytes."""
+    written: bool
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
@@ -103,6 +113,8 @@ class Launch:
     flops: int = 0
     traffic: int = 0
     """The bytes that it must read and write at least."""
+    regions: tuple[Region, ...] = field(default=(), compare=False, repr=False, metadata={"saved": False})
+    """What it touches of the arena and the outputs. Only the checks of a new plan need them."""
 
 
 @dataclass(frozen=True)
