@@ -17,8 +17,8 @@ from weldnn.plan.arena import allocate
 from weldnn.plan.checks import check
 from weldnn.plan.kernel import Fixed, Generated, Group, Kernel, Parameter, Variable
 
-_WIDE = (1 << 31) - (1 << 20)
-"""From this many elements on, with room for a tile's overshoot, offsets need 64 bits."""
+_WIDE = (1 << 31) - (1 << 24)
+"""From this many elements on, offsets need 64 bits: a tile's masked lanes can reach 2**24 past a tensor's end."""
 
 
 @dataclass(frozen=True)
