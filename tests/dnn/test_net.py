@@ -13,6 +13,7 @@ import pytest
 import weldnn
 from tests.darknet.files import cfg, noise, opencv4, seeded_weights
 from tests.dnn import scripts
+from tests.onnx.models import one_node, parse
 from weldnn import DeviceError, InputError, ModelError, dnn
 from weldnn.dnn import _runner, _targets
 
@@ -157,6 +158,56 @@ def test_an_onnx_model_fixed_at_one_picture_takes_several():
     np.testing.assert_allclose(net.forward("c")[1:].clip(0), alone, atol=1e-5)
     np.testing.assert_allclose(net.forward()[1:], alone, atol=1e-5)
     assert net.getPerfProfile()[0] > 0
+
+
+def onnx_net(text, x, module=dnn):
+    net = module.readNetFromONNX(np.frombuffer(parse(text).SerializeToString(), np.uint8))
+    net.setPreferableTarget(dnn.DNN_TARGET_CPU)
+    net.setInput(x)
+    return net
+
+
+BITS = np.float32([0, 1, 1, 0, 0, 1]).reshape(1, 1, 2, 3)
+TYPES = "float16", "double", "int8", "uint8", "int32", "int64", "bool"
+TURNED = "g ({0}[1,1,2,3] x) => ({0}[1,1,3,2] y) {{ y = Transpose<perm = [0, 1, 3, 2]>(x) }}"
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_blobs_are_float32_whatever_the_model_states(type):
+    net = onnx_net(TURNED.format(type), BITS)
+    results = [net.forward(), net.forward("y"), *net.forward(["y", "y"]), *net.forward(None, "y")]
+    results += [*net.forwardAndRetrieve(["y"])[0], *dnn.Model(net).predict(BITS[0, 0])]
+    for result in results:
+        np.testing.assert_array_equal(result, BITS.swapaxes(2, 3), strict=True)
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_results_have_opencvs_type(type):
+    ours, theirs = (onnx_net(TURNED.format(type), BITS, module).forward() for module in (dnn, opencv4().dnn))
+    np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_half_precision_weights_are_shown_as_opencv_shows_them():
+    model, _ = one_node("Conv", BITS.astype(np.float16), np.full((2, 1, 1, 1), 3, np.float16))
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    model.graph.node[0].name = "conv"
+    buffer = np.frombuffer(model.SerializeToString(), np.uint8)
+    ours, theirs = dnn.readNetFromONNX(buffer), opencv4().dnn.readNetFromONNX(buffer)
+    for blob in ours.getParam(1), ours.getLayer(1).blobs[0]:
+        np.testing.assert_array_equal(blob, theirs.getParam(1), strict=True)
+
+
+def test_a_blob_is_scaled_before_it_is_narrowed():
+    net = onnx_net(TURNED.format("float16"), BITS)
+    net.setInput(BITS * 2**20 + 4097, scalefactor=2**-20, mean=4097)
+    np.testing.assert_array_equal(net.forward(), BITS.swapaxes(2, 3))
+
+
+def test_integers_are_never_rounded_in_silence():
+    with pytest.warns(RuntimeWarning, match="'y' has integers that are rounded"):
+        onnx_net(TURNED.format("int64"), BITS.astype(int) + 2**24).forward()
+    with pytest.raises(InputError, match="not int64"):
+        onnx_net(TURNED.format("int64"), BITS / 2).forward()
 
 
 def test_the_default_is_the_gpu_or_else_one_warning(loads):

@@ -107,7 +107,7 @@ class ClassificationModel(Model):
     @public
     def classify(self, frame: Any) -> tuple[int, float]:
         """The best class and its score."""
-        scores = self._only_output(frame).astype(np.float32).ravel()
+        scores = self._only_output(frame).ravel()
         best = int(scores.argmax())
         return best, float(1 / np.exp(scores - scores[best]).sum() if self._softmax else scores[best])
 

@@ -1,5 +1,6 @@
 """`Net` and `Layer`."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,19 @@ from weldnn.graph.types import Array
 
 _TICKS_PER_SECOND = 1e9
 """What `cv2.getTickFrequency()` is on Linux."""
+
+
+def _as_blob(array: Array, name: str) -> Array:
+    """OpenCV 4 gives float32 whatever type the model states."""
+    blob = array.astype(np.float32, copy=False)
+    if array.dtype.kind in "iu" and not np.array_equal(blob, array):
+        message = f"{name!r} has integers that are rounded to float32, as in OpenCV; weldnn.load gives them exactly"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return blob
+
+
+def _weights(blob: Array) -> Array:
+    return blob.astype(np.float32) if blob.dtype.kind == "f" else blob.copy()
 
 
 class Partial:
@@ -37,7 +51,7 @@ class Layer(Partial):
     @property
     def blobs(self) -> tuple[Array, ...]:
         """Copies of the weights. Assign a list to replace them."""
-        return tuple(blob.copy() for blob in self._layer.blobs)
+        return tuple(map(_weights, self._layer.blobs))
 
     @blobs.setter
     @public
@@ -99,8 +113,12 @@ class Net(Partial):
         if any(means) and (array.ndim < 2 or array.shape[1] > len(means)):
             raise InputError(f"a mean needs a blob of at most {len(means)} channels, not of shape {array.shape}")
         adjusted = any(means) or scale != 1
-        # An integer input keeps the blob's type until it is run, where values that do not fit are refused.
-        dtype = specs[name].dtype if specs[name].dtype.kind == "f" else np.float32 if adjusted else array.dtype
+        dtype = specs[name].dtype
+        if adjusted:
+            dtype = np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(np.float32)
+        elif dtype.kind != "f":  # Whole numbers may come as floats. What does not fit is refused when it is run.
+            with np.errstate(invalid="ignore"):
+                dtype = dtype if np.array_equal(array.astype(dtype), array) else array.dtype
         held = self._feeds.get(name)
         if held is None or held.shape != array.shape or held.dtype != dtype:
             held = np.empty(array.shape, dtype)
@@ -173,7 +191,7 @@ class Net(Partial):
 
     @public
     def getParam(self, layer: Any, numParam: int = 0) -> Array:
-        return self._blobs(layer, numParam)[numParam].copy()
+        return _weights(self._blobs(layer, numParam)[numParam])
 
     @public
     def setParam(self, layer: Any, numParam: int, blob: Any) -> None:
@@ -201,6 +219,7 @@ class Net(Partial):
             self._release()
             self._runner = Runner(graph, *self._place)
         results = self._runner.run(tuple(dict.fromkeys(tensors)), self._feeds)
+        results = {name: _as_blob(array, name) for name, array in results.items()}
         arrays = [results[name].copy() if name in tensors[:i] else results[name] for i, name in enumerate(tensors)]
         if self._catalog.format == "darknet":  # Rows of boxes, its only tensors of rank 3, have no batch axis of 1.
             return [array[0] if array.ndim == 3 and len(array) == 1 else array for array in arrays]
