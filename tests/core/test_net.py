@@ -1,6 +1,7 @@
 """`load` and `Net`, as callers use them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import weldnn
 from tests.core import networks
 from tests.core.harness import Case
-from weldnn import Builder, InputError, ModelError
+from tests.darknet.files import cfg, seeded_weights
+from tests.onnx.models import one_node
+from weldnn import Builder, InputError, ModelError, formats
 from weldnn.compiler import programs
 
 WEIGHTS = np.random.default_rng(0).integers(-2, 3, (6, 5)).astype(np.float32)
@@ -97,6 +100,68 @@ def test_results_belong_to_the_caller(device, size):
     for i, results in enumerate(held):
         for name, value in ("same", i), ("again", i + 100), ("double", 2 * i):
             assert_array_equal(results[name], value)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def mapped(array, path):
+    array.tofile(path)
+    return np.memmap(path, array.dtype, "r", shape=array.shape), np.memmap(path, array.dtype, "r+")
+
+
+LENDERS = {
+    "array": lambda a, path: (a, a),
+    "read-only view": lambda a, path: (read_only(a[:]), a),
+    "read-only owner": lambda a, path: (a[:], read_only(a))[::-1],
+    "broadcast": lambda a, path: (np.broadcast_to(a[:1], a.shape), a),
+    "subclass": lambda a, path: (a.view(np.ma.MaskedArray), a),
+    "memoryview": lambda a, path: (a.data.toreadonly(), a),
+    "array interface": lambda a, path: (SimpleNamespace(__array_interface__=a.__array_interface__), a),
+    "mapped file": mapped,
+    "torch": lambda a, path: (pytest.importorskip("torch").from_numpy(a), a),
+}
+"""Each gives what a caller passes as weights, and an array through which it changes them afterwards."""
+
+
+@pytest.mark.parametrize("lender", LENDERS)
+def test_a_graph_keeps_the_weights_that_it_was_given(lender, tmp_path):
+    weights, memory = LENDERS[lender](np.full((3, 3), 2, np.float32), tmp_path / "weights")
+    b = Builder()
+    x = b.input("x", (3, 3))
+    uses = b.constant(weights), b.constant(weights, np.float32), x * weights, b.linear(x, weights) / 3
+    graph = b.build({str(index): value for index, value in enumerate(uses)})
+    memory[...] = 7
+    assert_array_equal(list(weldnn.load(graph, device="cpu").run(np.ones((3, 3))).values()), 2)
+
+
+def test_a_graph_keeps_the_padding_value_that_it_was_given():
+    b, value = Builder(), np.array(2.0)
+    graph = b.build(b.pad(b.input("x", (1,)), [(1, 1)], value=value))
+    value[...] = 7
+    assert_array_equal(weldnn.load(graph, device="cpu").run([1])["output"], [2, 1, 2])
+
+
+def test_a_broadcast_constant_takes_no_more_memory_than_it_did():
+    array = Builder().constant(np.broadcast_to(np.arange(3.0), (1 << 40, 3))).constant.array
+    assert (array.dtype, array.strides, array[-1].tolist()) == (np.float32, (0, 4), [0, 1, 2])
+
+
+@pytest.mark.parametrize("format", ["onnx", "darknet"])
+def test_readers_copy_a_callers_buffer_once_and_no_weights_again(format):
+    if format == "onnx":
+        files = [bytearray(one_node("MatMul", WEIGHTS.T, WEIGHTS)[0].SerializeToString())]
+    else:
+        files = [text := cfg("[convolutional] filters=6 activation=linear"), bytearray(seeded_weights(text))]
+    graph = formats.read(*files)
+    arrays = [x.constant.array for node in graph.nodes for x in node.inputs if x and x.constant]
+    assert arrays
+    for array in arrays:
+        while isinstance(array, np.ndarray):
+            array = array.base
+        assert isinstance(array, bytes)
 
 
 def test_a_closed_network_says_so(net):

@@ -39,6 +39,14 @@ def test_pictures_of_any_size_are_stretched_and_normalised_in_one_batch(device):
             assert_planes(x, (resized(picture, 16, 24)[..., ::-1] - MEAN) / STD, 1e-4)
 
 
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_changing_a_mean_afterwards_changes_nothing(kind):
+    mean, picture = kind(MEAN), noise(5, 7, 3)
+    with Inputs("cpu", mean=mean) as inputs:
+        mean[0] = 0
+        assert_planes(inputs(picture), resized(picture, 16, 24) - MEAN)
+
+
 @pytest.mark.parametrize(
     ("fit", "size", "place"),
     [("letterbox", (30, 90), np.s_[4:12]), ("letterbox", (64, 37), np.s_[:, 7:16]), ("corner", (30, 90), np.s_[:8])],

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -50,6 +50,9 @@ class Builder:
     Shapes are checked when the graph is loaded, since sizes may be free until then.
     """
 
+    _copies: ClassVar[bool] = True
+    """Even a read-only array may be a view of memory that the caller changes. A file's reader owns its arrays."""
+
     def __init__(self) -> None:
         self._graph = Graph({}, {}, [], {})
         self._names: tuple[str, ...] = ()
@@ -74,13 +77,13 @@ class Builder:
 
     @_checked
     def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
-        """Floats become float32, unless they are float16 or a type is given. A writable array is copied."""
+        """Floats become float32, unless they are float16 or a type is given. The array is copied."""
         data = np.asarray(array, dtype)
         require(data.dtype.kind in "fiub", f"a constant must hold numbers, not {data.dtype}")
-        if dtype is None and data.dtype == FLOAT64:
-            data = data.astype(FLOAT32)
-        elif data is array and data.flags.writeable:
-            data = data.copy()
+        stored = FLOAT32 if dtype is None and data.dtype == FLOAT64 else data.dtype
+        if self._copies or stored != data.dtype:
+            distinct = data[*(slice(None if stride else 1) for stride in data.strides), ...]
+            data = np.broadcast_to(distinct.astype(stored, "C"), data.shape)
         return self.wrap(Constant.of(data, by_content=False))
 
     def name(self, value: Value, name: str) -> Value:
@@ -298,7 +301,9 @@ class Builder:
         """`pads` has a (before, after) pair for every axis. `mode` is constant, reflect, edge or wrap."""
         pairs = [_ints(pair, "an axis's pads") for pair in several(pads, "pads")]
         require(all(len(pair) == 2 for pair in pairs), "pads must hold a (before, after) pair for every axis")
-        return self.apply(shape.Pad(tuple((before, after) for before, after in pairs), mode, value), x)
+        fill = np.asarray(value)  # The caller may change an array that is given for it.
+        require(fill.size == 1 and fill.dtype.kind in "fiub", f"value must be a number, not {value!r}")
+        return self.apply(shape.Pad(tuple((before, after) for before, after in pairs), mode, fill.item()), x)
 
     @_checked
     def resize(

@@ -164,6 +164,8 @@ class ShapedBuilder(Builder):
     The graph stays free. A node that fails at the declared shapes raises `Unsupported` as it is added.
     """
 
+    _copies = False
+
     def __init__(self) -> None:
         super().__init__()
         self._copy = Copy(Tracer())

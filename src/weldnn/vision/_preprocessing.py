@@ -60,6 +60,8 @@ class Preprocessing:
                 good = False
             if not good:
                 raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+            array = np.asarray(value)  # It is read again for each size of picture, and the caller may change it.
+            object.__setattr__(self, name, tuple(array.ravel().tolist()) if array.ndim else array.item())
 
 
 def stated(settings: Preprocessing) -> dict[str, Any]:

@@ -64,6 +64,8 @@ class Scope:
 class Reader(Builder):
     """A builder that takes ONNX nodes. It notes what it cannot take in `problems`, and goes on."""
 
+    _copies = False
+
     def __init__(self, tensors: Tensors, functions: Iterable[FunctionProto] = ()) -> None:
         super().__init__()
         self.tensors, self.problems = tensors, list[str]()
