@@ -89,6 +89,8 @@ def _show(report: comparison.Report, precision: str) -> None:
 
 def _cause(difference: comparison.Difference, precision: str) -> str:
     most = float(np.finfo(np.float16).max)
+    if difference.misordered:
+        return f"{difference.error:.2g} of its results differ, and no near tie explains that"
     if not difference.not_finite:
         return f"an error of {difference.error:.2g}"
     if most < difference.largest < float(np.finfo(np.float32).max):
