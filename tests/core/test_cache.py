@@ -1,5 +1,6 @@
 """The cache on disk: whatever is wrong with it costs only time."""
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -52,11 +53,41 @@ def test_a_damaged_entry_is_made_again(folder, compiles, damage):
     assert len(compiles) == 2
 
 
-@pytest.mark.parametrize("obstacle", ["read-only", "a file"])
-def test_a_folder_that_cannot_be_written_costs_only_time(folder, obstacle):
-    folder.touch() if obstacle == "a file" else folder.mkdir(mode=0o500)
+@contextlib.contextmanager
+def bound_by_permissions():
+    """Root may write anywhere, so meanwhile it acts as the user `nobody`."""
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
+def test_a_read_only_folder_is_read_and_costs_only_time(folder, compiles, monkeypatch):
+    old, new = kernel_of("abs"), kernel_of("neg")
+    first = build.build([old], 80)
+    (entry,) = folder.iterdir()
+    entry.chmod(0o444)
+    folder.chmod(0o555)
+    monkeypatch.chdir(folder)  # The folders above it are their owner's alone.
+    monkeypatch.setenv("WELDNN_CACHE_DIR", ".")
+    for name in "read", "write", "trim":  # The compiler's own files may be out of another user's reach.
+        monkeypatch.setattr(cache, name, bound_by_permissions()(getattr(cache, name)))
+    with bound_by_permissions(), pytest.raises(PermissionError):
+        open("probe", "x").close()
+
+    built = build.build([old, new], 80)
+    assert built[old] == first[old] and isinstance(built[new], Binary)
+    assert compiles == [old, new]
+    assert cache.trim(0) == 0
+    assert list(folder.iterdir()) == [entry]
+
+
+def test_a_file_in_the_folders_place_costs_only_time(folder):
+    folder.touch()
     assert isinstance(build.build([kernel_of("abs")], 80)[kernel_of("abs")], Binary)
-    assert cache.trim() == 0
+    assert cache.trim(0) == 0
 
 
 def test_worker_processes_compile_and_report_failures(monkeypatch, compiles):
