@@ -102,8 +102,10 @@ class Executable:
             from weldnn.runtime.pipeline import Pipeline
 
             self._pipeline = Pipeline(self.plan, self.result_bytes, self._stream, lanes)
-            # If this is dropped without being closed, its memory must outlast what is queued.
-            owning(self, self.gpu, Pipeline.close, self._pipeline)
+            # If this is dropped without being closed, its kernels and memory must outlast what is queued. The finaliser
+            # holds them, since those of a reference cycle run in any order.
+            used = self.functions, self.constants, self._blocks, self._fault_flags
+            owning(self, self.gpu, lambda pipeline, _: pipeline.close(), self._pipeline, used)
         return self._pipeline.submit(self, feeds, out, on_gpu)
 
     def launch(self) -> None:
