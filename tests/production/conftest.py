@@ -8,19 +8,25 @@ from tests.production.support import mixer
 
 
 @pytest.fixture
-def net(fast_device):
-    with weldnn.load(mixer(), device=fast_device) as net:
+def net(cpu_or_gpu):
+    with weldnn.load(mixer(), device=cpu_or_gpu) as net:
         yield net
 
 
 @pytest.fixture
-def gpu_net(cuda):
-    with weldnn.load(mixer(), device=cuda) as net:
+def gpu_net(gpu):
+    with weldnn.load(mixer(), device=gpu) as net:
         yield net
 
 
 @pytest.fixture
-def held(cuda, monkeypatch):
+def lib(request, gpu):
+    """See `libraries.each_of`."""
+    return request.param()
+
+
+@pytest.fixture
+def held(gpu, monkeypatch):
     """What weldnn has taken from the driver and not given back. Other processes on the GPU do not disturb it."""
     from cuda.bindings import driver
 

@@ -13,6 +13,11 @@ import weldnn
 WEIGHTS = np.random.default_rng(0).integers(-2, 3, (8, 4)).astype(np.float32)
 SHAPE = 2, 4, 4, 8
 ROOT = Path(__file__).parents[2]
+WAYS = {
+    "run": lambda net, x: net.run(x),
+    "out": lambda net, x: net.run(x, out={"y": np.empty((len(x), 8, 4, 8), np.float32)}),
+    "map": lambda net, x: list(net.map([x + 1, x]))[1],
+}
 
 
 def mixer(shape=("n", *SHAPE[1:])):
@@ -42,6 +47,9 @@ def doubler():
 
 def python(script, *arguments, status=0, **environment):
     """What a script prints. It must end with this status and no traceback. A variable set to None is removed."""
+    install = sys.modules.get("tests.stand_in.install")  # Scripts import this file, and must not get Triton with it.
+    if install and install.current:
+        script = f"import pytest, {install.__name__} as stand_in; stand_in.install(pytest.MonkeyPatch())\n{script}"
     paths = [os.environ.get("PYTHONPATH"), str(Path(weldnn.__file__).parents[1]), str(ROOT)]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | environment
     done = subprocess.run(

@@ -1,7 +1,8 @@
 """GPU arrays of PyTorch, CuPy and JAX go in and out, in order with their streams."""
 
+import ctypes
 import gc
-import os
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,93 +12,25 @@ from numpy.testing import assert_array_equal
 import weldnn
 from tests.examples.test_manual import MODEL, blocks
 from tests.onnx.models import parse
+from tests.production.libraries import CuPy, Jax, Torch, each_of
 from tests.production.support import SHAPE, assert_mixed, frame, mixer, python
+from tests.stand_in.arrays import pointer_in
 from weldnn import InputError
 
-pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
-
-CYCLES = 200_000_000
-"""A tenth of a second of a stream's time, in which work that failed to wait for it would run."""
 RESULT = 2, 8, 4, 8
 
-
-class Torch:
-    def __init__(self):
-        self.torch = torch = pytest.importorskip("torch")
-        if not torch.cuda.is_available():
-            pytest.skip("this PyTorch has no CUDA")
-        self.take, self.stream, self.on = torch.from_dlpack, torch.cuda.Stream, torch.cuda.stream
-        self.finish = torch.cuda.synchronize
-
-    def put(self, array):
-        return self.torch.from_numpy(array).cuda()
-
-    def get(self, tensor):
-        return tensor.cpu().numpy()
-
-    def address(self, tensor):
-        return tensor.data_ptr()
-
-    def permute(self, tensor, order):
-        return tensor.permute(order)
-
-    def dawdle(self):
-        self.torch.cuda._sleep(CYCLES)
-
-
-class CuPy:
-    SPIN = f"""extern "C" __global__ void spin() {{ long long t = clock64(); while (clock64() - t < {CYCLES}); }}"""
-
-    def __init__(self):
-        self.cupy = cupy = pytest.importorskip("cupy")
-        self.take, self.put, self.finish = cupy.from_dlpack, cupy.asarray, cupy.cuda.Device().synchronize
-        self._spin = cupy.RawKernel(self.SPIN, "spin")
-
-    def stream(self):
-        return self.cupy.cuda.Stream(non_blocking=True)
-
-    def on(self, stream):
-        return stream
-
-    def get(self, array):
-        return array.get()
-
-    def address(self, array):
-        return array.data.ptr
-
-    def permute(self, array, order):
-        return array.transpose(order)
-
-    def dawdle(self):
-        self._spin((1,), (1,), ())
-
-
-class Jax:
-    def __init__(self):
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or it takes most of the GPU.
-        jax = pytest.importorskip("jax")
-        if jax.default_backend() != "gpu":
-            pytest.skip("this JAX has no CUDA")
-        self.take, self.put, self.get = jax.numpy.from_dlpack, jax.device_put, np.asarray
-
-    def address(self, array):
-        return array.unsafe_buffer_pointer()
-
-
-@pytest.fixture(params=[Torch, CuPy])
-def lib(request, device):
-    return request.param()
+each_library = each_of(Torch, CuPy)
+on_a_real_gpu = pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
 
 
 def fetch(lib, results):
     return {name: lib.get(lib.take(array)) for name, array in results.items()}
 
 
-@pytest.mark.parametrize("kind", [Torch, CuPy, Jax])
-def test_arrays_go_in_and_out_with_no_copy_through_the_host(device, gpu_net, kind, monkeypatch):
+@each_of(Torch, CuPy, Jax)
+def test_arrays_go_in_and_out_with_no_copy_through_the_host(gpu_net, lib, monkeypatch):
     from cuda.bindings import driver
 
-    lib = kind()
     gpu_net.run(frame())
     for name in "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemHostRegister":
         monkeypatch.setattr(driver, name, lambda *arguments, name=name: pytest.fail(f"{name} was called"))
@@ -109,6 +42,7 @@ def test_arrays_go_in_and_out_with_no_copy_through_the_host(device, gpu_net, kin
         np.asarray(results["y"])
 
 
+@each_library
 def test_results_outlive_later_runs_and_the_network(gpu_net, lib):
     kept = {}
     for seed in range(60):  # Enough for the memory of dropped results to be used again.
@@ -123,6 +57,7 @@ def test_results_outlive_later_runs_and_the_network(gpu_net, lib):
 
 
 @pytest.mark.parametrize("how", ["current", "named", "named but not current"])
+@each_library
 def test_a_run_comes_between_a_slow_writer_and_what_follows(gpu_net, lib, how):
     x, stream = lib.put(frame(9)), lib.stream()
     frames, blank = [lib.put(frame(seed)) for seed in range(3)], lib.put(np.zeros(SHAPE, np.float32))
@@ -141,6 +76,7 @@ def test_a_run_comes_between_a_slow_writer_and_what_follows(gpu_net, lib, how):
             assert_mixed(fetch(lib, results), frame(seed))
 
 
+@each_library
 def test_out_buffers_are_written_in_their_streams_order(gpu_net, lib):
     out = {name: lib.put(np.zeros(RESULT, np.float32)) for name in "yz"}
     stale, frames, stream = lib.put(frame(9, RESULT)), [lib.put(frame(seed)) for seed in range(3)], lib.stream()
@@ -154,6 +90,34 @@ def test_out_buffers_are_written_in_their_streams_order(gpu_net, lib):
             assert_mixed({name: lib.get(array) for name, array in out.items()}, frame(seed))
 
 
+@each_library
+def test_a_dropped_result_is_not_reused_while_work_that_reads_it_is_queued(gpu_net, lib):
+    frames, stream = [lib.put(frame(seed)) for seed in range(2)], lib.stream()
+    copy = lib.put(np.zeros(RESULT, np.float32))
+    expected = fetch(lib, gpu_net.run(frames[0]))["y"]
+    with lib.on(stream):
+        y = lib.take(gpu_net.run(frames[0])["y"])
+        lib.dawdle()
+        copy[...] = y
+    del y
+    for _ in range(40):
+        gpu_net.run(frames[1])
+    with lib.on(stream):
+        assert_array_equal(lib.get(copy), expected)
+
+
+@each_library
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_an_input_may_be_dropped_while_its_run_is_queued(gpu_net, lib, dtype):
+    stream = lib.stream()
+    with lib.on(stream):
+        lib.dawdle()
+    results = [gpu_net.run(lib.put(frame(seed).astype(dtype)), stream=stream) for seed in range(5)]
+    for seed, one in enumerate(results):
+        assert_mixed(fetch(lib, one), frame(seed))
+
+
+@each_library
 def test_with_a_stream_the_host_does_not_wait(gpu_net, lib, monkeypatch):
     from cuda.bindings import driver
 
@@ -174,6 +138,7 @@ def test_with_a_stream_the_host_does_not_wait(gpu_net, lib, monkeypatch):
         assert_mixed(fetch(lib, one), frame())
 
 
+@each_library
 def test_the_host_and_the_gpu_mix(gpu_net, lib):
     on_gpu, on_host = lib.put(np.zeros(RESULT, np.float32)), np.zeros(RESULT, np.float32)
     results = gpu_net.run(frame(1), out={"y": on_gpu})
@@ -182,6 +147,7 @@ def test_the_host_and_the_gpu_mix(gpu_net, lib):
     assert_mixed({"y": lib.get(lib.take(results["y"])), "z": on_host}, frame(2))
 
 
+@each_library
 def test_other_types_and_channels_last_are_converted_on_the_gpu(gpu_net, lib):
     last = np.ascontiguousarray(frame().transpose(0, 2, 3, 1))
     for x in lib.put(frame().astype(np.float16)), lib.permute(lib.put(last.astype(np.uint8)), (0, 3, 1, 2)):
@@ -189,15 +155,17 @@ def test_other_types_and_channels_last_are_converted_on_the_gpu(gpu_net, lib):
 
 
 @pytest.mark.parametrize("count", [0, 5])
-def test_a_batch_for_a_model_of_one_picture_stays_on_the_gpu(device, lib, count):
+@each_library
+def test_a_batch_for_a_model_of_one_picture_stays_on_the_gpu(gpu, lib, count):
     x = frame(0, (count, *SHAPE[1:]))
-    with weldnn.load(mixer((1, *SHAPE[1:])), device=device) as net:
+    with weldnn.load(mixer((1, *SHAPE[1:])), device=gpu) as net:
         results = net.run(lib.put(x))
     assert [array.shape for array in results.values()] == [(count, *RESULT[1:])] * 2
     if count:
         assert_mixed(fetch(lib, results), x)
 
 
+@each_library
 def test_map_is_finished_with_a_batch_when_it_asks_for_the_next(gpu_net, lib):
     x, frames = lib.put(frame(9)), [lib.put(frame(seed)) for seed in range(8)]
 
@@ -212,23 +180,26 @@ def test_map_is_finished_with_a_batch_when_it_asks_for_the_next(gpu_net, lib):
         assert_mixed(fetch(lib, one), frame(seed))
 
 
-def test_one_network_feeds_another(device, gpu_net, lib):
+@each_library
+def test_one_network_feeds_another(gpu, gpu_net, lib):
     b = weldnn.Builder()
-    with weldnn.load(b.build({"y": b.input("x", SHAPE) + 1}), device=device) as first:
+    with weldnn.load(b.build({"y": b.input("x", SHAPE) + 1}), device=gpu) as first:
         x, stream = lib.put(frame()), lib.stream()
         results = gpu_net.run(first.run(x, stream=stream)["y"], stream=stream)
     assert_mixed(fetch(lib, results), frame() + 1)
 
 
-def test_a_size_that_depends_on_values_on_the_gpu(device, lib):
+@each_library
+def test_a_size_that_depends_on_values_on_the_gpu(gpu, lib):
     model = parse("g (float[12] x, int64[2] sizes) => (float[a,b] y) { t = Reshape(x, sizes)  y = Neg(t) }")
     x = frame(0, (12,))
-    with weldnn.load(model, device=device) as net:
+    with weldnn.load(model, device=gpu) as net:
         for sizes in (3, 4), (6, 2), (3, 4):
             results = net.run({"x": lib.put(x), "sizes": lib.put(np.array(sizes))})
             assert_array_equal(fetch(lib, results)["y"], -x.reshape(sizes), strict=True)
 
 
+@each_library
 def test_unsuitable_arrays_are_explained(gpu_net, lib):
     x, wide = lib.put(frame()), lib.put(frame(0, (2, 8, 4, 16)))
     for given, out, message in [
@@ -246,7 +217,50 @@ def test_unsuitable_arrays_are_explained(gpu_net, lib):
     assert_mixed(fetch(lib, gpu_net.run(x)), frame())
 
 
-def test_pytorchs_own_kinds_of_tensor(device, gpu_net):
+class Shared:
+    """An array's capsules, with words changed in their heads: the versions are word 0, and the flags word 3."""
+
+    def __init__(self, array, words):
+        self.array, self.words, self.__dlpack_device__ = array, words, array.__dlpack_device__
+
+    def __dlpack__(self, *, stream, max_version):
+        capsule = self.array.__dlpack__(stream=stream, max_version=max_version)
+        head = (ctypes.c_uint64 * 4).from_address(pointer_in(capsule, b"dltensor_versioned"))
+        for index, word in self.words.items():
+            head[index] = word
+        return capsule
+
+
+@each_of(Torch)
+@pytest.mark.parametrize("flag", [1, 2], ids=["read-only", "copied"])
+def test_what_cannot_be_written_is_an_input_but_no_buffer(gpu_net, lib, flag):
+    assert_mixed(fetch(lib, gpu_net.run(Shared(lib.put(frame()), {3: flag}))), frame())
+    y = lib.put(frame(9, RESULT))
+    with pytest.raises(InputError, match="out 'y' is read-only"):
+        gpu_net.run(frame(), out={"y": Shared(y, {3: flag})})
+    assert_array_equal(lib.get(y), frame(9, RESULT))
+
+
+@each_of(Torch)
+def test_a_later_major_version_of_dlpack_is_refused(gpu_net, lib):
+    with pytest.raises(InputError, match=r"input 'x' cannot be shared through DLPack: it comes in version 2\.0"):
+        gpu_net.run(Shared(lib.put(frame()), {0: 2}))
+
+
+@each_library
+def test_a_library_from_before_dlpack_had_versions(gpu_net, lib):
+    def old(array):
+        return SimpleNamespace(
+            __dlpack_device__=array.__dlpack_device__, __dlpack__=lambda stream: array.__dlpack__(stream=stream)
+        )
+
+    y = lib.put(frame(9, RESULT))
+    results = gpu_net.run(old(lib.put(frame())), out={"y": old(y)})
+    assert_mixed({"y": lib.get(y), "z": lib.get(lib.take(results["z"]))}, frame())
+
+
+@on_a_real_gpu
+def test_pytorchs_own_kinds_of_tensor(gpu_net):
     lib = Torch()
     x, pinned = lib.put(frame()), lib.torch.zeros(RESULT).pin_memory()
     assert_mixed(fetch(lib, gpu_net.run(x.contiguous(memory_format=lib.torch.channels_last))), frame())
@@ -259,7 +273,8 @@ def test_pytorchs_own_kinds_of_tensor(device, gpu_net):
         gpu_net.run(x.requires_grad_())
 
 
-def test_the_manuals_example(device, tmp_path, monkeypatch):
+@on_a_real_gpu
+def test_the_manuals_example(gpu, tmp_path, monkeypatch):
     Torch()
     monkeypatch.chdir(tmp_path)
     onnx.save(parse(MODEL), "model.onnx")
@@ -269,12 +284,14 @@ def test_the_manuals_example(device, tmp_path, monkeypatch):
         assert (names["y"].item(), names["best"].item()) == (pytest.approx(6, rel=2**-10), 0)
 
 
-def test_a_jax_array_is_never_written(device, gpu_net):
+@on_a_real_gpu
+def test_a_jax_array_is_never_written(gpu_net):
     with pytest.raises(InputError, match="JAX array, which may not be changed"):
         gpu_net.run(frame(), out={"y": Jax().put(frame(0, RESULT))})
 
 
-def test_a_stream_that_is_being_captured_is_refused(device, gpu_net):
+@on_a_real_gpu
+def test_a_stream_that_is_being_captured_is_refused(gpu_net):
     lib = CuPy()
     x, stream = lib.put(frame()), lib.stream()
     gpu_net.run(x)
@@ -285,7 +302,8 @@ def test_a_stream_that_is_being_captured_is_refused(device, gpu_net):
     assert_mixed(fetch(lib, gpu_net.run(x, stream=stream)), frame())
 
 
-def test_a_process_may_end_with_results_and_queued_runs(device):
+@on_a_real_gpu
+def test_a_process_may_end_with_results_and_queued_runs(gpu):
     CuPy()
     script = """
 import cupy, weldnn

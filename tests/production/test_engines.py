@@ -41,13 +41,13 @@ if device == "cuda":
 
 
 @pytest.fixture
-def engine(tmp_path, fast_device):
-    with weldnn.load(mixer(), device=fast_device, shapes=[SHAPE]) as net:
+def engine(tmp_path, cpu_or_gpu):
+    with weldnn.load(mixer(), device=cpu_or_gpu, shapes=[SHAPE]) as net:
         net.save(tmp_path / "mixer.weldnn")
     return tmp_path / "mixer.weldnn"
 
 
-on_a_gpu = pytest.mark.parametrize("fast_device", ["cuda"], indirect=True)
+on_a_gpu = pytest.mark.parametrize("cpu_or_gpu", ["stand-in", "cuda"], indirect=True)
 
 
 @pytest.mark.parametrize("tune", [False, True])
@@ -75,12 +75,12 @@ def test_a_plan_comes_back_whole(tmp_path):
     assert records.Decoder(reader)(reader.table["plan"]) == plan
 
 
-def test_it_describes_itself_and_can_be_saved_again(engine, fast_device):
+def test_it_describes_itself_and_can_be_saved_again(engine, cpu_or_gpu):
     original = weldnn.load(mixer(), device="cpu")
-    with weldnn.load(engine.read_bytes(), device=fast_device) as net:
+    with weldnn.load(engine.read_bytes(), device=cpu_or_gpu) as net:
         assert (net.inputs, net.outputs, net.metadata) == (original.inputs, original.outputs, {"classes": "cat,dog"})
         net.save(engine)
-    with weldnn.load(engine, device=fast_device) as net:
+    with weldnn.load(engine, device=cpu_or_gpu) as net:
         assert_mixed(net.run(frame()), frame())
 
 
@@ -91,7 +91,7 @@ def test_it_runs_on_the_cpu_with_any_outputs(engine):
 
 
 @on_a_gpu
-def test_a_new_shape_is_planned_from_the_graph_though_the_file_is_gone(engine, fast_device):
+def test_a_new_shape_is_planned_from_the_graph_though_the_file_is_gone(engine, cpu_or_gpu):
     x = frame(0, (3, *SHAPE[1:]))
     with weldnn.load(engine, device="cuda") as net:
         engine.unlink()
@@ -121,7 +121,7 @@ def edit(engine, change):
         ({}, {"keep_fp32": ["mix"]}, "other outputs or float32 layers"),
     ],
 )
-def test_it_is_rebuilt_with_a_message(engine, fast_device, change, arguments, message):
+def test_it_is_rebuilt_with_a_message(engine, cpu_or_gpu, change, arguments, message):
     edit(engine, lambda table: table.update(gpu=None if change is None else table["gpu"] | change))
     with pytest.warns(RuntimeWarning, match=f"mixer.weldnn: .*{message}.* rebuilt from its graph") as warned:
         net = weldnn.load(engine, device="cuda", **arguments)
@@ -130,20 +130,20 @@ def test_it_is_rebuilt_with_a_message(engine, fast_device, change, arguments, me
     assert [warning.filename for warning in warned if warning.category is RuntimeWarning] == [__file__]
 
 
-def test_any_changed_byte_or_missing_end_is_noticed(engine, fast_device):
+def test_any_changed_byte_or_missing_end_is_noticed(engine, cpu_or_gpu):
     whole = engine.read_bytes()
     for at in [*range(40), *range(40, len(whole), len(whole) // 50), len(whole) - 1]:
         for damaged in whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], whole[:at]:
             engine.write_bytes(damaged)
             with pytest.raises(ModelError, match=r"^\S+mixer.weldnn: the .*(damaged|cut off|empty|upgrade it).*$"):
-                weldnn.load(engine, device=fast_device)
+                weldnn.load(engine, device=cpu_or_gpu)
 
 
-def test_a_later_format_asks_for_an_upgrade(engine, fast_device):
+def test_a_later_format_asks_for_an_upgrade(engine, cpu_or_gpu):
     whole = engine.read_bytes()
     engine.write_bytes(whole[:8] + struct.pack("<I", file.FORMAT + 1) + whole[12:])
     with pytest.raises(ModelError, match=f"format {file.FORMAT + 1}.*upgrade"):
-        weldnn.load(engine, device=fast_device)
+        weldnn.load(engine, device=cpu_or_gpu)
 
 
 @pytest.mark.parametrize("name", ["os.system", "builtins.eval", "net.Net", "graph.core.difflib", "plan.__init__.x"])
@@ -192,13 +192,13 @@ def test_a_renamed_operator_is_migrated(tmp_path, monkeypatch):
     assert_mixed(weldnn.load(engine, device="cpu").run(frame()), frame())
 
 
-def test_the_command_builds_an_engine_that_it_runs_in_its_own_precision(command, fast_device):
-    done = command(f"build conv.onnx -d {fast_device} -p fp16 --no-tune --shape 1x2x4x4 --shape 3x2x4x4")
-    plans = "1x2x4x4, 3x2x4x4, untuned" if fast_device == "cuda" else "the graph only"
+def test_the_command_builds_an_engine_that_it_runs_in_its_own_precision(command, cpu_or_gpu):
+    done = command(f"build conv.onnx -d {cpu_or_gpu} -p fp16 --no-tune --shape 1x2x4x4 --shape 3x2x4x4")
+    plans = "1x2x4x4, 3x2x4x4, untuned" if cpu_or_gpu == "cuda" else "the graph only"
     assert (done.status, done.err) == (0, "") and "conv.weldnn" in done.out and plans in done.out
     assert weldnn.load("conv.weldnn", device="cpu").precision == "fp16"
     for model in "conv.weldnn", "conv.onnx -p fp16":
-        done = command(f"run {model} x.npy -d {fast_device} --output {model[5]}.npy")
+        done = command(f"run {model} x.npy -d {cpu_or_gpu} --output {model[5]}.npy")
         assert (done.status, done.err) == (0, "")
     assert Path("w.npy").read_bytes() == Path("o.npy").read_bytes()
 

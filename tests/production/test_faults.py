@@ -12,14 +12,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import weldnn
-from tests.production.support import SHAPE, assert_mixed, doubler, frame, mixer, python
-from weldnn import DeviceError, InputError
-
-WAYS = {
-    "run": lambda net, x: net.run(x),
-    "out": lambda net, x: net.run(x, out={"y": np.empty((len(x), 8, 4, 8), np.float32)}),
-    "map": lambda net, x: list(net.map([x + 1, x]))[1],
-}
+from tests.production.libraries import CuPy, each_of
+from tests.production.support import SHAPE, WAYS, assert_mixed, doubler, frame, mixer, python
+from weldnn import InputError, OutOfMemoryError
 
 
 def test_threads_share_a_network_in_every_way_at_once(net):
@@ -53,7 +48,7 @@ def test_closing_while_other_threads_run(net):
 
 @pytest.mark.parametrize("source", ["graph", "engine"])
 @pytest.mark.parametrize("ending", ["close", "drop"])
-def test_all_memory_comes_back_on_cuda(held, tmp_path, source, ending):
+def test_all_memory_comes_back(held, tmp_path, source, ending):
     model = mixer()
     if source == "engine":
         with weldnn.load(model, device="cuda", shapes=[SHAPE]) as net:
@@ -93,19 +88,19 @@ def test_the_weights_of_a_closed_network_are_given_back(tmp_path):
         net.run(np.ones((1, 1200)))
 
 
-def test_a_result_on_cuda_holds_only_its_own_memory(held):
-    cupy = pytest.importorskip("cupy")
+@each_of(CuPy)
+def test_a_result_on_the_gpu_holds_only_its_own_memory(held, lib):
     with weldnn.load(mixer(), device="cuda") as net:
-        x = cupy.asarray(frame().astype(np.float16))
+        x = lib.put(frame().astype(np.float16))
         for _ in range(100):
-            result = cupy.from_dlpack(net.run(x)["y"])
+            result = lib.take(net.run(x)["y"])
         assert len(held) < 60
     assert len(held) == 1
     del result
     assert not held
 
 
-def test_asking_for_more_memory_than_cuda_has(held):
+def test_asking_for_more_memory_than_the_gpu_has(held):
     """Half a terabyte is refused at once, so other users of the GPU notice nothing."""
     b = weldnn.Builder()
     column, row = b.input("column", ("n", 1)), b.input("row", (1, "n"))
@@ -114,19 +109,19 @@ def test_asking_for_more_memory_than_cuda_has(held):
     def feeds(n):
         return {"column": frame(0, (n, 1)), "row": frame(1, (1, n))}
 
-    with pytest.raises(DeviceError, match=r"allocating \d+.* MB on the GPU failed: out of memory") as kept:
+    with pytest.raises(OutOfMemoryError, match=r"allocating \d+.* MB on the GPU failed: .*OUT_OF_MEMORY") as kept:
         weldnn.load(graph, device="cuda", shapes={name: x.shape for name, x in feeds(250_000).items()})
     assert kept.value and not held
     with weldnn.load(graph, device="cuda") as net:
         for _ in range(2):
-            with pytest.raises(DeviceError, match="out of memory"):
+            with pytest.raises(OutOfMemoryError):
                 net.run(feeds(250_000))
             assert_array_equal(net.run(feeds(16))["sum"], sum(feeds(16).values()))
 
 
 @pytest.mark.parametrize("source", ["graph", "engine"])
 @pytest.mark.parametrize("call", ["cuMemAlloc", "cuMemHostRegister"])
-def test_memory_running_out_at_each_allocation_on_cuda(held, monkeypatch, tmp_path, source, call):
+def test_memory_running_out_at_each_allocation(held, monkeypatch, tmp_path, source, call):
     from cuda.bindings import driver
 
     model, allocate, allowed = mixer(), getattr(driver, call), None
@@ -146,7 +141,7 @@ def test_memory_running_out_at_each_allocation_on_cuda(held, monkeypatch, tmp_pa
             net = weldnn.load(model, device="cuda", shapes=[SHAPE])
             for way in WAYS.values():
                 assert_mixed(way(net, frame()), frame())
-        except DeviceError as error:
+        except OutOfMemoryError as error:
             failure = error
         allowed = None
         if net:
@@ -156,7 +151,6 @@ def test_memory_running_out_at_each_allocation_on_cuda(held, monkeypatch, tmp_pa
         assert not held, f"after {count} allocations"
         if not failure:
             break
-        assert "out of memory" in str(failure)
     assert count >= 3
 
 
@@ -196,10 +190,11 @@ def test_ctrl_c_at_every_call_leaves_the_network_right(net, way):
 
 
 @pytest.mark.parametrize("where", ["host", "gpu"])
-def test_runs_leave_nothing_to_a_finaliser(cuda, where):
+@each_of(CuPy)
+def test_runs_leave_nothing_to_a_finaliser(gpu, lib, where):
     """Python would swallow a Ctrl-C that came during one."""
     x, finalisers = frame(0, (4, 20_000)), []
-    given = pytest.importorskip("cupy").asarray(x) if where == "gpu" else x
+    given = lib.put(x) if where == "gpu" else x
 
     def watch(at, event, argument):
         name = at.f_code.co_name
@@ -210,7 +205,7 @@ def test_runs_leave_nothing_to_a_finaliser(cuda, where):
         for _ in net.map(itertools.repeat(given, 50)):
             net.run(given)
 
-    with weldnn.load(doubler(), device=cuda) as net:
+    with weldnn.load(doubler(), device=gpu) as net:
         work()
         gc.collect()
         tracer = sys.gettrace()
@@ -268,9 +263,9 @@ assert (net.run(x + 1)["y"] == 2 * x + 2).all() and (before == 2 * x).all()
 """
 
 
-def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(fast_device):
+def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(cpu_or_gpu):
     told = "the GPU was opened before this process forked; start workers with the 'spawn' method"
-    assert python(FORK, fast_device).splitlines() == [told if fast_device == "cuda" else "right"] * 4
+    assert python(FORK, cpu_or_gpu).splitlines() == [told if cpu_or_gpu == "cuda" else "right"] * 4
 
 
 def test_after_a_fatal_error_on_cuda_every_use_says_to_restart(cuda):

@@ -20,12 +20,12 @@ from weldnn.graph.op import Op
 HERE = Path(__file__).parent
 
 
-def test_an_engine_of_format_1_gives_its_answers(fast_device):
+def test_an_engine_of_format_1_gives_its_answers(cpu_or_gpu):
     """It came from an ONNX model, and its table says that its plans are for a T4."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        net = weldnn.load(HERE / "format_1.weldnn", device=fast_device)
-    assert any("built for Tesla T4" in str(warning.message) for warning in warned) == (fast_device == "cuda")
+        net = weldnn.load(HERE / "format_1.weldnn", device=cpu_or_gpu)
+    assert any("built for Tesla T4" in str(warning.message) for warning in warned) == (cpu_or_gpu == "cuda")
     with net:
         assert (net.precision, net.metadata) == ("fp16", {"classes": "cat,dog"})
         assert list(map(str, net.inputs + net.outputs)) == ["x: float32[n,4,4,8]", "y: float32[n,64]"]

@@ -28,10 +28,10 @@ def test_it_reads_two_batches_ahead_at_most(net):
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_a_large_buffer_may_be_reused_and_every_result_kept(fast_device, order):
+def test_a_large_buffer_may_be_reused_and_every_result_kept(cpu_or_gpu, order):
     """Inputs go up in pieces, and there are more results than blocks to hand them over in."""
     x, buffer = frame(0, (3, 270_001)), np.empty((3, 270_001), np.float32, order)
-    with weldnn.load(doubler(), device=fast_device) as net:
+    with weldnn.load(doubler(), device=cpu_or_gpu) as net:
         results = list(net.map(np.add(x, step, out=buffer) for step in range(10)))
     assert len(results) == 10
     for step, one in enumerate(results):
@@ -51,11 +51,11 @@ def test_an_error_comes_in_its_batchs_turn(net):
             next(results)
 
 
-def test_a_fault_that_a_kernel_finds_comes_in_its_turn(fast_device):
+def test_a_fault_that_a_kernel_finds_comes_in_its_turn(cpu_or_gpu):
     b = weldnn.Builder()
     y = b.max_unpool(b.input("x", (1, 1, 1, 1)), b.input("at", (1, 1, 1, 1), np.int64), 2)
     batches = [{"x": np.ones((1, 1, 1, 1)), "at": np.full((1, 1, 1, 1), at)} for at in (3, 99, 0)]
-    with weldnn.load(b.build({"y": y}), device=fast_device) as net:
+    with weldnn.load(b.build({"y": y}), device=cpu_or_gpu) as net:
         results = net.map(batches)
         assert next(results)["y"].ravel().tolist() == [0, 0, 0, 1]
         with pytest.raises(InputError, match="ind"):
@@ -90,22 +90,22 @@ def test_what_is_no_iterable_of_batches(given):
         weldnn.load(mixer(), device="cpu").map(given)
 
 
-def test_a_model_of_one_picture_maps_batches_and_fills_buffers(fast_device):
+def test_a_model_of_one_picture_maps_batches_and_fills_buffers(cpu_or_gpu):
     frames, z = [frame(count, (count, *SHAPE[1:])) for count in (5, 0, 1)], np.empty((5, 8, 4, 8), np.float32)
-    with weldnn.load(mixer((1, *SHAPE[1:])), device=fast_device) as net:
+    with weldnn.load(mixer((1, *SHAPE[1:])), device=cpu_or_gpu) as net:
         for x, results in zip(frames, net.map(frames), strict=True):
             assert_mixed(results, x)
         assert_mixed(net.run(frames[0], out={"z": z}) | {"z": z}, frames[0])
 
 
 @pytest.mark.parametrize("batch", [1, "n"])
-def test_another_network_makes_the_input_of_items_of_any_size(fast_device, batch):
+def test_another_network_makes_the_input_of_items_of_any_size(cpu_or_gpu, batch):
     b = weldnn.Builder()
     crop = b.build(b.slice(b.input("x", (1, *SHAPE[1:3], "w")), 3, 0, SHAPE[3]) + 1)
     items = [frame(seed, (1, *SHAPE[1:3], 8 + seed % 2)) for seed in range(5)]
     with (
-        weldnn.load(crop, device=fast_device) as front,
-        weldnn.load(mixer((batch, *SHAPE[1:])), device=fast_device) as net,
+        weldnn.load(crop, device=cpu_or_gpu) as front,
+        weldnn.load(mixer((batch, *SHAPE[1:])), device=cpu_or_gpu) as net,
     ):
         parts = [items, items[:1], items[3:], items]
         for part, results in zip(parts, net.map(Through(front, part) for part in parts), strict=True):
@@ -119,9 +119,9 @@ def test_results_go_into_the_buffers_given(net):
     assert_mixed(results, frame())
 
 
-def test_a_buffer_may_be_the_input(fast_device):
+def test_a_buffer_may_be_the_input(cpu_or_gpu):
     x = frame(0, (3, 5))
-    with weldnn.load(doubler(), device=fast_device) as net:
+    with weldnn.load(doubler(), device=cpu_or_gpu) as net:
         assert net.run(x, out=x)["y"] is x
     assert_array_equal(x, frame(0, (3, 5)) * 2)
 

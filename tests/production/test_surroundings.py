@@ -74,7 +74,7 @@ def test_the_cache_keeps_within_its_bound_and_keeps_what_is_used(folder, monkeyp
 
 
 @pytest.mark.parametrize("kind", ["kernel", "tuning"])
-def test_a_kill_while_tuning_and_then_damage_cost_only_time_on_cuda(cuda, folder, kind):
+def test_a_kill_while_tuning_and_then_damage_cost_only_time(gpu, folder, kind):
     """The process is killed between writing an entry and giving it its name."""
     script = """
 import os, signal, sys, weldnn

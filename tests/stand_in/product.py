@@ -1,0 +1,39 @@
+"""All that the stand-in uses or replaces within weldnn."""
+
+import contextlib
+import functools
+from dataclasses import replace
+
+from weldnn.compiler import build, trial
+from weldnn.compiler.triton_internals import interpret, interpreting
+from weldnn.kernels import compare, pointwise
+from weldnn.plan.kernel import ELEMENT_BYTES, Binary, Group, Variable
+from weldnn.runtime import graph
+from weldnn.runtime.gpu import OLDEST_DRIVER, Gpu
+
+__all__ = ["ELEMENT_BYTES", "OLDEST_DRIVER", "Binary", "Group", "Variable", "interpret", "interpreting"]
+
+
+def redirect(patch, compile_kernel, add_edges):
+    patch.setattr(Gpu, "_opened", {})
+    patch.setattr(graph, "_add_edges", add_edges)  # It is looked up on import.
+    for name in "_here", "_workers":
+        patch.setattr(build, name, functools.partial(contextlib.nullcontext, compile_kernel))
+    # Each program takes the interpreter milliseconds, so large tensors and the tuner's comparisons get fewer.
+    patch.setattr(pointwise, "tiles", functools.partial(_tiles, pointwise.tiles))
+    for module in compare, trial:
+        patch.setattr(module, "PROGRAMS", 2)
+
+
+def _tiles(tiles, height, width, target, *more, **named):
+    return tiles(height, width, replace(target, interpreted=height * width > 1 << 16), *more, **named)
+
+
+def has_opened_a_gpu():
+    return bool(Gpu._opened)
+
+
+def disown():
+    """What outlives the stand-in must not bring its handles to a real driver. It acts as in a forked child."""
+    for gpu in Gpu._opened.values():
+        gpu._process = None
