@@ -106,7 +106,12 @@ def test_memory_running_out_at_each_allocation_of_the_tuner(stand_in):
     assert len(failures) > 5
 
 
-def test_a_new_size_compiles_ahead_for_later_ones(gpu, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("gpu", "sizes"),
+    [("stand-in", (8, 320, 256)), ("cuda", (8, 1 << 16, 1 << 11, 1 << 12, 1 << 13))],
+    indirect=["gpu"],
+)
+def test_a_new_size_compiles_ahead_for_later_ones(gpu, sizes, tmp_path, monkeypatch):
     """Even with a cache that cannot be written."""
     (tmp_path / "file").touch()
     monkeypatch.setenv("WELDNN_CACHE_DIR", str(tmp_path / "file" / "cache"))
@@ -114,11 +119,11 @@ def test_a_new_size_compiles_ahead_for_later_ones(gpu, tmp_path, monkeypatch):
     b, kernels = weldnn.Builder(), []
     x = b.input("x", ("pixels", 64))
     with weldnn.load(b.build(b.linear(x, np.ones((256, 64)))), device=gpu, precision="fp16") as net:
-        for pixels in 8, 1 << 16, 1 << 11, 1 << 12, 1 << 13:
+        for pixels in sizes:
             feeds = {"x": np.ones((pixels, 64), np.float32)}
             assert (net.run(feeds)["output"] == 64).all()
             kernels += net._program(feeds).plan.kernels
-            if pixels == 1 << 16:
+            if pixels == sizes[1]:
                 for name in "_here", "_workers":
                     monkeypatch.setattr(build, name, lambda: pytest.fail("it compiled"))
     assert len(set(kernels)) >= 3

@@ -16,6 +16,7 @@ from tests.production.libraries import CuPy, Jax, Torch, each_of
 from tests.production.support import SHAPE, assert_mixed, frame, mixer, python
 from tests.stand_in.arrays import pointer_in
 from weldnn import InputError
+from weldnn.signature import Through
 
 RESULT = 2, 8, 4, 8
 
@@ -165,19 +166,23 @@ def test_a_batch_for_a_model_of_one_picture_stays_on_the_gpu(gpu, lib, count):
         assert_mixed(fetch(lib, results), x)
 
 
+@pytest.mark.parametrize("through", [False, True], ids=["given", "through another network"])
 @each_library
-def test_map_is_finished_with_a_batch_when_it_asks_for_the_next(gpu_net, lib):
+def test_map_is_finished_with_a_batch_when_it_asks_for_the_next(gpu, gpu_net, lib, through):
     x, frames = lib.put(frame(9)), [lib.put(frame(seed)) for seed in range(8)]
+    b = weldnn.Builder()
 
     def batches():
         for source in frames:
             x[...] = source
-            yield x
+            lib.get(x)  # The write has happened, whatever is still queued elsewhere.
+            yield Through(front, [x]) if through else x
 
-    results = list(gpu_net.map(batches()))
+    with weldnn.load(b.build(b.activation(b.input("x", SHAPE), "relu")), device=gpu) as front:
+        results = list(gpu_net.map(batches()))
     assert len(results) == len(frames)
     for seed, one in enumerate(results):
-        assert_mixed(fetch(lib, one), frame(seed))
+        assert_mixed(one if through else fetch(lib, one), frame(seed))
 
 
 @each_library

@@ -132,6 +132,20 @@ def test_a_call_that_fails_is_reported_and_the_network_stays_right(stand_in, cal
                 use_in_every_way(net, lib)
 
 
+def test_a_run_that_failed_writes_nothing_later(stand_in):
+    lib, blank = StandIn(), np.zeros((2, 8), np.float32)
+    x, y = lib.put(blank + 1), lib.put(blank)
+    with weldnn.load(doubler(), device="cuda") as net:
+        net.run(x, out=y)
+        stand_in.fail("cuEventRecord", cu.CUresult.CUDA_ERROR_UNKNOWN, after=1)  # The mark of the run's end.
+        with pytest.raises(DeviceError):
+            net.run(x, out=y)
+        y[...] = lib.put(blank)
+        assert not lib.get(y).any()
+        lib.finish()
+        assert not lib.get(y).any()
+
+
 def test_after_a_fatal_error_every_use_says_to_restart_and_closing_works(stand_in):
     with weldnn.load(mixer(), device="cuda") as net:
         before, unfinished = net.run(frame()), net.map([frame()] * 9)
