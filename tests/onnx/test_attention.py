@@ -60,7 +60,6 @@ def windows(s, scores):
 
 SPELLINGS = {
     "plain": lambda s, q, k: s.softmax(s.matmul(q, k)),
-    "operands scaled": lambda s, q, k: s.softmax(s.matmul(q * 0.5, 0.7 * k)),
     "scaled after a mask": lambda s, q, k: s.softmax((s.x(4, 1, 1, 7) + s.matmul(q, k)) / 3 + s.w(5, 7)),
     "all masked gives NaN": lambda s, q, k: s.softmax(s.matmul(q, k) + mask(-np.inf)),
     "all masked gives zeros": lambda s, q, k: guarded(s, s.softmax(s.matmul(q, k) + mask(-np.inf))),
@@ -80,6 +79,18 @@ def spelled(weights, also=lambda p: []):
 def test_separate_nodes_become_one_launch(name, kernel_device):
     case = spelled(SPELLINGS[name])
     assert case.kernels() == ["pointwise"] * (name == "scaled after a mask") + ["attention"]
+    case.check(kernel_device)
+
+
+def test_scales_on_projected_operands_need_no_launch(kernel_device):
+    """They are views of one product, so neither scale can go into its weights."""
+
+    def draw(s):
+        q, k, v = s.split(s.linear(s.x(3, 5, 8), s.w(24, 8)), 3, -1)
+        return s.matmul(s.softmax(s.matmul(q * 0.5, 0.7 * s.transpose(k, (0, 2, 1)))), v)
+
+    case = Case(draw)
+    assert case.kernels() == ["conv", "attention"]
     case.check(kernel_device)
 
 
