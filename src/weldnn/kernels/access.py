@@ -85,6 +85,12 @@ class Epilogue:
         return max(self.frame.width, *(tensor.lanes for _, tensor in self.outputs))
 
     @property
+    def scatters(self) -> bool:
+        """Whether neighbouring columns are stored apart, so that a thread may hold an address for each value."""
+        columns = (self.frame.modes(tensor.layout)[1] for _, tensor in self.outputs)
+        return any(modes and modes[-1].stride != 1 for modes in columns)
+
+    @property
     def tensors(self) -> list[Tensor]:
         return [tensor for _, tensor in self.outputs] + [x for x in self.operands if isinstance(x, Tensor)]
 

@@ -128,8 +128,10 @@ def _residuals(problem: ConvProblem) -> list[Tensor]:
 
 def _within_registers(problem: ConvProblem, config: ConvConfig) -> ConvConfig | None:
     """The tile, or a leaner form of it, that should not spill."""
-    if config.rows * config.columns > 32 * config.warps * 64:
-        config = config._replace(warps=2 * config.warps)
+    sums = 32 if problem.out.scatters else 64
+    config = config._replace(warps=max(config.warps, config.rows * config.columns // (32 * sums)))
+    if config.warps > 8:
+        return None
     depths = (depth for depth in (config.depth, config.depth // 2, config.depth // 4) if depth >= 16)
     forms = (config._replace(depth=depth, early=early) for depth in depths for early in (config.early, False))
     return next((form for form in forms if _registers(problem, form) <= _REGISTERS), None)

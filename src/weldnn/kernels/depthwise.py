@@ -116,13 +116,13 @@ class Depthwise(Task[Config]):
         ]
         if target.interpreted:
             return [Config(*tiles(self._strips(runs[0]), width, target)[0], runs[0])]
-        configs = []
+        configs, sums = [], 16 if self.out.scatters and target.arch != 90 else 32  # More would spill.
         for run in runs:
             for warps, vector, widest in (4, 16 // size_of(self.x.element), 64), (4, 4, 64), (2, 4, 32), (4, 2, 64):
                 columns = tile_width(width, widest)
                 if columns > 16 and width % columns and width % 16 == 0:
                     columns = math.gcd(width, columns)
-                if run * vector <= 32:
+                if run * vector <= sums:
                     configs.append(Config(32 * warps * vector // columns, columns, warps, run))
 
         def programs(config: Config) -> int:
