@@ -1,5 +1,6 @@
 """`weldnn doctor` and `weldnn cache`."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,6 +55,14 @@ def test_doctor_has_advice_for_each_cause(command, monkeypatch, changes, cause, 
     assert cause in findings
     assert "a convolution on cpu is right" in findings
     assert advice in verdict
+
+
+def test_doctor_says_what_to_install_where_no_assembler_suits(command, stand_in):
+    """CUDA 12 does not know compute capability 11.0, and the stand-in is a driver for CUDA 12."""
+    stand_in.attributes["COMPUTE_CAPABILITY_MAJOR"] = 11
+    done = command("doctor")
+    assert done.status == 1 and "No GPU is usable" in done.out
+    assert re.search("assembles for sm_110 .*(install Triton 3.8|update the driver to release 580)", done.out)
 
 
 def test_doctor_notices_hidden_gpus(command, monkeypatch):

@@ -7,12 +7,13 @@ import pytest
 import triton
 from triton.backends.nvidia import compiler as nvidia
 
-from benchmarks import spills
-from tests.core.harness import Case
+import weldnn
+from benchmarks import cases, spills
+from tests.core.harness import Case, assert_close
 from tests.core.kernels.test_configs import residual
 from tests.core.kernels.test_scalar import FLOATS, functions_on
 from weldnn import DeviceError
-from weldnn.compiler import build, cuda, planner, triton_internals
+from weldnn.compiler import build, cuda, planner, residents, triton_internals
 from weldnn.compiler.assemble import Choice
 from weldnn.compiler.backend import Options
 from weldnn.compiler.triton_internals import Host, TooLarge, assembler, compile_stages, kernel_key, resources
@@ -21,6 +22,7 @@ from weldnn.kernels.call import Target
 from weldnn.kernels.conv_problem import ConvConfig
 from weldnn.plan import cards
 from weldnn.plan.kernel import Binary
+from weldnn.runtime.gpu import Gpu
 
 SHIPPED = {"3.6": ("12.8", "12.9"), "3.7": ("12.8", "13.1"), "3.8": ("12.9", "13.3"), "own": ("13.0", "13.0")}
 """Triton's assemblers for GPUs before compute capability 10.0, and for the rest."""
@@ -121,10 +123,10 @@ def test_only_a_kernel_that_is_too_large_gives_way(monkeypatch, failure):
     lowered = Case(small).lower("fp16")
     choices = planner.untuned(lowered, Target())
     first = planner.assemble(lowered, choices).plan.launches[-1].kernel
-    residents = SimpleNamespace(
+    refusing = SimpleNamespace(
         target=Target(), stream=None, constants=dict, functions=lambda ks: ({}, {k: failure for k in ks if k == first})
     )
-    monkeypatch.setattr(cuda, "Residents", lambda gpu: residents)
+    monkeypatch.setattr(cuda, "Residents", lambda gpu: refusing)
     monkeypatch.setattr(cuda, "Executable", lambda stream, plan, *rest: plan)
     backend = cuda.CudaBackend(SimpleNamespace(device="cuda"), Options("fp16"))
     if isinstance(failure, TooLarge):
@@ -151,6 +153,38 @@ def test_a_gpu_emulates_only_what_it_can_run(monkeypatch, wanted):
         cards.emulated(89, 99 << 10)
 
 
+def layers(t):
+    x = t.activation(t.conv(t.x(1, 8, 6, 7), t.w(40, 8, 3, 3), padding=1), "relu")
+    x = t.reshape(x, (1, 40, 42))
+    return t.matmul(t.softmax(t.matmul(x, t.transpose(x, (0, 2, 1))) * 0.1), x), t.matmul(x, t.x(1, 42, 20))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_t4_runs_on_the_gpu(stand_in, precision):
+    stand_in.attributes |= {"COMPUTE_CAPABILITY_MAJOR": 7, "COMPUTE_CAPABILITY_MINOR": 5}
+    stand_in.attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"] = 64 << 10
+    case = Case(layers)
+    with weldnn.load(case.free, precision=precision) as net:
+        assert_close(net.run(case.feeds), case.graph, case.feeds, precision)
+        assert net.device == "cuda"
+        assert {"conv", "attention", "matmul"} <= {kernel.name for kernel in net._program(case.feeds).plan.kernels}
+
+
+def test_emulation_takes_the_cards_limits_and_keeps_its_engines_apart(stand_in, monkeypatch, tmp_path):
+    case, compiled, real = Case(layers), set(), build.build
+    monkeypatch.setattr(residents, "build", lambda ks, *rest: compiled.add((rest[0], rest[2].arch)) or real(ks, *rest))
+    monkeypatch.setenv("WELDNN_EMULATE", "sm_86")
+    with weldnn.load(case.free, device="cuda") as net:
+        assert_close(net.run(case.feeds), case.graph, case.feeds)
+        net.save(tmp_path / "e.weldnn")
+    gpu = Gpu._opened.pop(0)
+    assert (gpu.arch, gpu.processors, gpu.shared_memory) == (86, 82, 99 << 10) and compiled == {(86, 90)}
+    monkeypatch.delenv("WELDNN_EMULATE")
+    with pytest.warns(RuntimeWarning, match="as sm_86.* rebuilt"):
+        weldnn.load(tmp_path / "e.weldnn", device="cuda").close()
+    assert compiled == {(86, 90), (90, 90)}
+
+
 def test_every_scalar_function_compiles_for_the_oldest_gpu():
     kernels = functions_on(FLOATS)[1].plan().kernels
     assert all(isinstance(binary, Binary) for binary in build.build(kernels, 75).values())
@@ -161,6 +195,7 @@ HEAVY = {
     "a large tile with split-K": ("fp16", residual((1, 256, 38, 38), (512, 256, 3, 3), (1, 512, 38, 38), padding=1)),
     "float32": ("fp32", residual((1, 128, 28, 28), (512, 128, 1, 1), (1, 512, 28, 28))),
     "a float32 residual": ("tf32", residual((8, 512, 28, 28), (512, 512, 1, 1), (8, 512, 28, 28))),
+    "phases, stored apart": ("fp16", lambda t: t.conv(t.x(1, 32, 512, 512), t.w(3, 32, 9, 9), t.w(3), padding=4)),
 }
 
 
@@ -170,7 +205,12 @@ def test_untuned_kernels_do_not_spill(name, arch):
     """A sample of what `benchmarks.spills` checks."""
     precision, draw = HEAVY[name]
     kernels = spills.untuned_kernels(Case(draw).graph, precision, arch)
-    assert not list(spills.faults({k: what for k, what in kernels.items() if k.name == "conv"}, arch))
+    assert not spills.faults({k: what for k, what in kernels.items() if k.name == "conv"}, arch)
+
+
+def test_the_depthwise_benchmark_does_not_spill_in_either_layout():
+    kernels = spills.kernels_of(cases.Case("depthwise", 16), [120])[120]
+    assert [kernel.name for kernel in kernels].count("depthwise") == 2 and not spills.faults(kernels, 120)
 
 
 def test_a_spill_is_noticed():
