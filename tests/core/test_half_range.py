@@ -59,6 +59,11 @@ def upsampled(t):
     return t.conv(t.resize(sized(t, 0.01, 1, 6, 3, 4), scales=(3, 3)), np.full((5, 6, 3, 3), 2e4, "f4"), padding=1)
 
 
+def small_part(t, join):
+    small = t.map("tanh", product(t) * 1e-7)
+    return t.max_pool(small, 2), t.mix(join(small), 32)
+
+
 def batch_norm(t):
     x = t.conv(sized(t, 2e-4, 1, 8, 4, 4), t.w(8, 8, 1, 1))
     ones = np.ones(8, t.dtype)
@@ -87,6 +92,10 @@ CASES = {
     "queries that their scale brings up": lambda t: attention(t, 1e-8),
     "a gate above 1": lambda t: gated(t, 1e-3, lambda x: gate_of(t, x, 24) * 1e6),
     "a gate that brings its input down": lambda t: gated(t, 1e6, lambda x: gate_of(t, x, 24, bias=-12)),
+    "a small part of a concatenation": lambda t: small_part(t, lambda x: t.concat([x, product(t)])),
+    "a small tensor in large padding": lambda t: small_part(
+        t, lambda x: t.pad(x, [(0, 0), (8, 8), (0, 0), (0, 0)], value=1)
+    ),
     "taps that upsampling would add up": upsampled,
 }
 

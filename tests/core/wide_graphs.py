@@ -241,11 +241,9 @@ def allowances(graph, feeds, precision, trials=3):
             near = np.rint(near * stretch * 2**23) / 2**23 / stretch
         return np.where((rounded(array, "bf16") == array) & (np.abs(array) > 2**-14), array, near)
 
-    exact, runs = (
-        evaluate(graph, feeds, np.float64),
-        [evaluate(graph, feeds, np.float64, round_off) for _ in range(trials)],
-    )
-    return {
-        name: (y, 4 * max(np.abs(run[name] - y).max() for run in runs) + 2 * UNIT[precision] * np.abs(y).max())
-        for name, y in exact.items()
-    }
+    def allowed(name, y):
+        errors = np.abs([run[name] - y for run in runs])
+        return 4 * errors[np.isfinite(errors)].max(initial=0) + 2 * UNIT[precision] * np.abs(y).max()
+
+    runs = [evaluate(graph, feeds, np.float64, round_off) for _ in range(trials)]
+    return {name: (y, allowed(name, y)) for name, y in evaluate(graph, feeds, np.float64).items()}

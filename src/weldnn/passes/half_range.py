@@ -12,6 +12,7 @@ Marks are made on the model as it was written, and a rewrite's result inherits t
 import itertools
 import math
 from collections import defaultdict
+from types import UnionType
 
 import numpy as np
 
@@ -64,16 +65,20 @@ def _fill(node: Node) -> float:
     return node.op.value if isinstance(node.op, Pad) else node.op.fill if isinstance(node.op, Take) else 0
 
 
+def _sources(graph: Graph, through: type | UnionType) -> set[Value]:
+    """Products' operands and float16 ports, and the tensors that go into them whole through these operators."""
+    found = {value for value in (*graph.inputs.values(), *graph.outputs.values()) if value.dtype == FLOAT16}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, PRODUCTS):
+            found.update(_factors(node))
+        elif node.outputs[0] in found and isinstance(node.op, through) and not isinstance(node.op, Slice):
+            found.update(node.inputs)
+    return found
+
+
 def _vouched_for(graph: Graph) -> set[Value]:
     """Products' operands and results, what is declared float16, and what is selected or averaged from those."""
-    known = {value for value in (*graph.inputs.values(), *graph.outputs.values()) if value.dtype == FLOAT16}
-    for node in reversed(graph.nodes):
-        keeps_all = isinstance(node.op, View | Concat | Pad) and not isinstance(node.op, Slice)
-        if isinstance(node.op, PRODUCTS):
-            known.update(_factors(node))
-        elif keeps_all and node.outputs[0] in known:
-            known.update(node.inputs)
-
+    known = _sources(graph, View)
     products = set[Value]()
     for node in graph.nodes:
         result = node.outputs[0]
@@ -144,9 +149,10 @@ def _slope(node: Node, x: Value, intervals: _Intervals) -> float:
 def mark_half_range(graph: Graph) -> Graph:
     """Sets `fits_half` on a concrete graph's values."""
     known = _vouched_for(graph)
-    intervals = _Intervals(dict.fromkeys((x for x in known if not x.constant), (-HALF_MAX, HALF_MAX)))
+    bounded = known | _sources(graph, View | Concat | Pad)  # A part cannot overflow, but may be far below the whole.
+    intervals = _Intervals(dict.fromkeys((x for x in bounded if not x.constant), (-HALF_MAX, HALF_MAX)))
     for node in graph.nodes:
-        if (result := node.outputs[0]) not in known and result.dtype.kind == "f" and (inputs := _floats(node.inputs)):
+        if (result := node.outputs[0]) not in bounded and result.dtype.kind == "f" and (inputs := _floats(node.inputs)):
             intervals[result] = image(node, [intervals[x] for x in inputs])
 
     gains: dict[Value, float] = defaultdict(float, dict.fromkeys(graph.outputs.values(), math.inf))
