@@ -87,7 +87,7 @@ def test_an_older_driver_gets_cuda_12s_code(arch):
 
 
 def test_an_engine_is_rebuilt_if_the_driver_cannot_load_its_cubins(tmp_path):
-    kernel, saved = last_kernel(lambda t: t.x(8) * 2, 120), {"arch": 120, "layout": plans._layout()}
+    kernel, saved = last_kernel(lambda t: t.x(8) * 2, 120), {"arch": 120, "layout": plans.LAYOUT}
     for driver in 12080, 13000:
         with file.writing(tmp_path / "e") as writer:
             binary = build.build([kernel], 120, host=Host(120, driver))[kernel]

@@ -11,7 +11,7 @@ from tests.core import networks
 from tests.core.harness import Case
 from tests.core.test_plans import addresses, random_view, without_wait
 from weldnn.compiler import assemble, planner
-from weldnn.engine import plans, records
+from weldnn.engine import records
 from weldnn.kernels.call import Target
 from weldnn.kernels.layout import Layout, Mode
 from weldnn.kernels.tensor import size_of
@@ -213,4 +213,3 @@ def test_regions_are_no_part_of_a_saved_plan():
     saved = records.encode(launch, None)
     assert launch.regions and "regions" not in saved["fields"]
     assert records.Decoder(None)(saved) == launch
-    assert plans._layout() == 2212114378, "plans that weldnn 0.1.0 saved would be built anew"

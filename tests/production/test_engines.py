@@ -14,7 +14,7 @@ from tests.core import networks
 from tests.core.harness import Case
 from tests.production.support import SHAPE, assert_mixed, frame, mixer, python
 from weldnn import InputError, ModelError
-from weldnn.engine import file, records
+from weldnn.engine import file, names, records
 from weldnn.graph.op import Composite
 from weldnn.plan.plan import Descriptor, FaultFlag, Pointer, Scalar
 
@@ -188,7 +188,7 @@ def test_bad_arguments(tmp_path):
 def test_a_renamed_operator_is_migrated(tmp_path, monkeypatch):
     weldnn.load(mixer(), device="cpu").save(engine := tmp_path / "e")
     edit(engine, lambda table: table["inputs"][0].update({"class": "graph.old.Spec"}))
-    monkeypatch.setitem(records.MIGRATIONS, "graph.old.Spec", lambda fields: ("graph.types.TensorSpec", fields))
+    monkeypatch.setitem(names.MIGRATIONS, "graph.old.Spec", lambda fields: ("graph.types.TensorSpec", fields))
     assert_mixed(weldnn.load(engine, device="cpu").run(frame()), frame())
 
 

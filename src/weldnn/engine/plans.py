@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import warnings
-import zlib
 from collections.abc import Iterable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,25 +11,17 @@ import numpy as np
 
 from weldnn.compiler.backend import Backend, Options, Program, compiling_backend, isolating
 from weldnn.engine.file import Piece, Reader, Writer
-from weldnn.engine.records import Decoder, encode, saved_fields
+from weldnn.engine.records import Decoder, encode
 from weldnn.graph.core import Graph
-from weldnn.plan import kernel as kernel_module
-from weldnn.plan import plan as plan_module
 from weldnn.plan.kernel import Group, Kernel
 from weldnn.runtime.executable import Executable
 from weldnn.runtime.gpu import Gpu
 from weldnn.runtime.graph import Function
 from weldnn.runtime.memory import Allocation, Stream
 
-_REVISION = 1
-"""Raise it when an unchanged field of a plan or a constant's key gets a new meaning, or kernels get other arguments."""
-
-
-def _layout() -> int:
-    """Differs between releases whose plans differ."""
-    kinds = [x for module in (plan_module, kernel_module) for x in vars(module).values() if dataclasses.is_dataclass(x)]
-    fields = sorted(f"{kind.__name__}.{field.name}" for kind in kinds for field in saved_fields(kind))  # type: ignore[union-attr]
-    return zlib.crc32(repr([_REVISION, fields, [(flag.name, flag.value) for flag in plan_module.Schedule]]).encode())
+LAYOUT = 2212114378
+"""Any other number has saved plans built anew. Change it with the fields of a plan, or with their meaning, that of a
+constant's key, or the way in which arguments reach kernels."""
 
 
 def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, Any], list[Piece]]:
@@ -50,7 +41,7 @@ def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, 
         launches = tuple(dataclasses.replace(one, kernel=kernels[one.kernel]) for one in executable.plan.launches)
         plans.append(writer.add_json(encode(dataclasses.replace(executable.plan, launches=launches), writer)))
     contents = writer.add_json({"binaries": binaries, "constants": constants})
-    built_for = {"name": gpu.name, "arch": gpu.real_arch, "code": gpu.arch, "layout": _layout()}
+    built_for = {"name": gpu.name, "arch": gpu.real_arch, "code": gpu.arch, "layout": LAYOUT}
     return built_for | {"contents": contents, "pieces": len(writer.pieces)}, plans
 
 
@@ -68,7 +59,7 @@ def obstacle(saved: dict[str, Any] | None, gpu: Gpu, reader: Reader) -> str | No
         return "holds no GPU plan"
     if (saved["arch"], saved.get("code", saved["arch"])) != (gpu.real_arch, gpu.arch):
         return f"was built for {saved['name']} (sm_{saved['arch']}), and this is {gpu.name} (sm_{gpu.real_arch})"
-    if saved["layout"] != _layout():
+    if saved["layout"] != LAYOUT:
         return "has plans from another release of weldnn"
     if gpu.driver < 13000 and _cuda_release(reader) >= 13:
         return "was assembled with CUDA 13, which needs release 580 of the NVIDIA driver"
