@@ -14,7 +14,7 @@ from benchmarks.ours import feeds_of, graph_of
 from weldnn.compiler import build, planner, triton_internals
 from weldnn.compiler.backend import Options
 from weldnn.graph.trace import specialize
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 from weldnn.plan.cards import CARDS
 
 

@@ -10,7 +10,7 @@ from weldnn.graph.ops.detection import Suppress, TopK
 from weldnn.graph.ops.index import Gather
 from weldnn.graph.ops.regions import CropAndResize, RoiPool
 from weldnn.graph.trace import specialize
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 
 
 def detection_graph():

@@ -15,7 +15,7 @@ from weldnn.compiler.interpret import InterpretedProgram
 from weldnn.graph.core import Value
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.trace import specialize
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 
 UNIT = {"fp32": 1e-5, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
 """One rounding. That of fp32 is a sum's in another order, or a fast exponential's; tf32 in its place is 30 times it."""

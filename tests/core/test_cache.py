@@ -8,7 +8,7 @@ import pytest
 
 from tests.core.harness import Case
 from weldnn.compiler import build, cache, triton_internals
-from weldnn.kernels import intrinsics, scalar
+from weldnn.kernels.common import intrinsics, scalar
 from weldnn.plan.kernel import Binary
 
 

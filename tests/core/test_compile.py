@@ -13,13 +13,13 @@ from tests.core.harness import Case
 from tests.core.kernels.test_families import ALONE
 from weldnn.compiler import planner, trial, triton_internals
 from weldnn.compiler.assemble import Choice
-from weldnn.kernels.call import Target
-from weldnn.kernels.conv_problem import ConvConfig
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.conv.problem import ConvConfig
 from weldnn.plan.cards import CARDS
 
 SHARED_MEMORY = {arch: CARDS[arch].shared_memory for arch in (75, 80, 90, 100, 120)}
 WITH_TENSOR_CORES = [arch for arch in SHARED_MEMORY if Target(arch).tensor_cores]
-TESTED_ELSEWHERE = "attention", "gather", "ranking", "regions", "scan", "scatter", "suppress"
+TESTED_ELSEWHERE = "detection", "indexing.gather", "indexing.scatter", "matmul.attention", "reduction.scan"
 """Modules of detection, indexing and attention kernels, which are compiled beside their operators' tests."""
 
 
@@ -31,11 +31,11 @@ TILE = ConvConfig(64, 64, 32, 4, 3)
 SAMPLES = {
     # The kernel, a graph that launches it, the precision, and a configuration or None for the untuned one.
     "conv fp16": ("conv", conv, "fp16", TILE),
-    "conv bf16 split": ("conv", conv, "bf16", TILE._replace(split=2)),
+    "conv bf16 split": ("conv", conv, "bf16", TILE._replace(split_k=2)),
     "conv fp32": ("conv", conv, "fp32", TILE),
     "conv tf32": ("conv", conv, "tf32", TILE),
-    "conv_boxes": ("conv_boxes", conv, "fp16", TILE._replace(box=(1, 8, 8))),
-    "conv_boxes in parts": ("conv_boxes", conv, "fp16", TILE._replace(rows=80, box=(1, 4, 20))),
+    "conv_tma": ("conv_tma", conv, "fp16", TILE._replace(box=(1, 8, 8))),
+    "conv_tma in parts": ("conv_tma", conv, "fp16", TILE._replace(rows=80, box=(1, 4, 20))),
     "depthwise": ("depthwise", lambda t: t.conv(t.x(1, 32, 8, 8), t.w(32, 1, 3, 3), groups=32), "fp16", None),
     "matmul": ("matmul", lambda t: t.matmul(t.x(2, 64, 64), t.x(2, 64, 64)), "fp16", None),
     "pointwise": ("pointwise", lambda t: t.activation(t.x(64, 512) + t.x(512), "mish"), "fp32", None),
@@ -43,7 +43,7 @@ SAMPLES = {
     "reduce": ("reduce", lambda t: t.reduce(t.x(2, 100_000), "sum", [1]), "fp32", None),
     "arg_extreme": ("arg_extreme", ALONE["argmin of integers"], "fp32", None),
     "moments": ("moments", lambda t: t.mvn(t.x(1, 2, 300, 300)), "fp32", None),
-    "sweeps": ("sweeps", lambda t: t.mvn(t.x(4, 64, 64, 64)), "fp32", None),
+    "two_pass_norm": ("two_pass_norm", lambda t: t.mvn(t.x(4, 64, 64, 64)), "fp32", None),
     "resample": ("resample", ALONE["constant padding"], "fp32", None),
     "rowwise": ("rowwise", ALONE["softmax"], "fp32", None),
     "unpool_windows": ("unpool_windows", ALONE["unpool any indices"], "fp32", None),
@@ -78,7 +78,7 @@ def products(code):
 
 
 @pytest.mark.parametrize(
-    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if "boxes" not in s or arch >= 90]
+    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if "tma" not in s or arch >= 90]
 )
 def test_it_compiles_without_float_atomics(sample, arch):
     code = ptx(sample, arch)
@@ -111,8 +111,8 @@ def test_an_aligned_convolution_copies_16_bytes_at_a_time(arch):
 
 
 @pytest.mark.parametrize("arch", [90, 100, 120])
-def test_boxes_go_through_the_bulk_copy_engine(arch):
-    code = ptx("conv_boxes", arch)
+def test_tiles_are_loaded_by_tma(arch):
+    code = ptx("conv_tma", arch)
     assert "cp.async.bulk.tensor.4d" in code and products(code)
 
 
@@ -130,9 +130,9 @@ def test_a_remainder_is_not_taken_from_a_rounded_quotient():
 def test_no_kernel_is_left_out():
     launched = {trial.comparison("fp16", 1).launch.kernel.name} | {name for name, *_ in SAMPLES.values()}
     kernels = set()
-    for module in pkgutil.iter_modules(weldnn.kernels.__path__):
-        if not module.name.startswith((*TESTED_ELSEWHERE, "intrinsics")):
-            found = importlib.import_module(f"weldnn.kernels.{module.name}")
+    for module in pkgutil.walk_packages(weldnn.kernels.__path__, "weldnn.kernels."):
+        if not module.name.removeprefix("weldnn.kernels.").startswith((*TESTED_ELSEWHERE, "common")):
+            found = importlib.import_module(module.name)
             for name, function in vars(found).items():
                 is_own = isinstance(function, triton.JITFunction) and function.__module__ == found.__name__
                 if is_own and function.arg_names[:1] == ["schedule"] and not name.startswith("_"):

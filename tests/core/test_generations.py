@@ -18,8 +18,8 @@ from weldnn.compiler.assemble import Choice
 from weldnn.compiler.backend import Options
 from weldnn.compiler.triton_internals import Host, TooLarge, assembler, compile_stages, kernel_key, resources
 from weldnn.engine import file, plans, records
-from weldnn.kernels.call import Target
-from weldnn.kernels.conv_problem import ConvConfig
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.conv.problem import ConvConfig
 from weldnn.plan import cards
 from weldnn.plan.kernel import Binary
 from weldnn.runtime.gpu import Gpu
@@ -178,7 +178,7 @@ def test_emulation_takes_the_cards_limits_and_keeps_its_engines_apart(stand_in, 
         assert_close(net.run(case.feeds), case.graph, case.feeds)
         net.save(tmp_path / "e.weldnn")
     gpu = Gpu._opened.pop(0)
-    assert (gpu.arch, gpu.processors, gpu.shared_memory) == (86, 82, 99 << 10) and compiled == {(86, 90)}
+    assert (gpu.arch, gpu.sms, gpu.shared_memory) == (86, 82, 99 << 10) and compiled == {(86, 90)}
     monkeypatch.delenv("WELDNN_EMULATE")
     with pytest.warns(RuntimeWarning, match="as sm_86.* rebuilt"):
         weldnn.load(tmp_path / "e.weldnn", device="cuda").close()

@@ -17,8 +17,8 @@ from tests.core import networks
 from tests.core.harness import Case, assert_close
 from tests.stand_in.kernels import Node
 from weldnn.compiler import build
-from weldnn.kernels.call import Target
-from weldnn.kernels.pointwise import Pointwise
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.elementwise.pointwise import Pointwise
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
@@ -69,8 +69,8 @@ def test_the_tuner_drops_a_candidate_with_wrong_results(gpu, tmp_path, monkeypat
 def test_the_tuner_takes_the_fastest_candidate(stand_in):
     """On the stand-in's clock, that is the one with the fewest programs."""
     case = Case(lambda t: t.x(64, 256) * 2)
-    (work,) = case.lower(target=Target(processors=4)).work
-    grids = [work.task.call(config).grid[0] for config in work.task.configs(Target(processors=4))]
+    (work,) = case.lower(target=Target(sms=4)).work
+    grids = [work.task.call(config).grid[0] for config in work.task.configs(Target(sms=4))]
     with weldnn.load(case.free, device="cuda", tune=True) as net:
         assert net._program(case.feeds).plan.launches[0].grid[0] == min(grids) < grids[0]
 

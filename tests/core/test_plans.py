@@ -11,8 +11,8 @@ import pytest
 from tests.core import networks
 from tests.core.harness import Case
 from weldnn.compiler import planner
-from weldnn.kernels.call import Target
-from weldnn.kernels.layout import Layout
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.common.layout import Layout
 from weldnn.plan.arena import ancestors, arena_users, successions
 from weldnn.plan.checks import BrokenPlan, check
 

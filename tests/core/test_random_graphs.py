@@ -16,7 +16,7 @@ from weldnn.compiler.backend import PRECISIONS, Options
 from weldnn.compiler.interpret import InterpretedProgram
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.trace import specialize
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 
 SEEDS = range(40)
 ON_GPU = range(12)

@@ -12,9 +12,9 @@ from tests.core.harness import Case
 from tests.core.test_plans import addresses, random_view, without_wait
 from weldnn.compiler import assemble, planner
 from weldnn.engine import records
-from weldnn.kernels.call import Target
-from weldnn.kernels.layout import Layout, Mode
-from weldnn.kernels.tensor import size_of
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.common.layout import Layout, Mode
+from weldnn.kernels.common.tensor import size_of
 from weldnn.plan import races
 from weldnn.plan.checks import BrokenPlan, check
 from weldnn.plan.plan import Buffer, Launch, Plan, Region
@@ -107,7 +107,7 @@ class Listed:
         for tensor in tensors:
             buffer, axes = self.plan.buffers[self._indices[tensor.storage]], list(tensor.layout.axes)
             if buffer.kind not in ("input", "constant"):
-                axes[1:2] = [(Mode(tensor.lanes, 1),)] if tensor.lanes else axes[1:2]
+                axes[1:2] = [(Mode(tensor.padded_to, 1),)] if tensor.padded_to else axes[1:2]
                 size, elements = size_of(tensor.element), addresses(replace(tensor.layout, axes=tuple(axes)))
                 at = buffer.offset + np.unique(elements)[:, None] * size + np.arange(size)
                 found.update(zip(itertools.repeat(buffer.kind), at.ravel().tolist()))

@@ -8,8 +8,8 @@ from weldnn.compiler import planner, triton_internals
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.index import CumSum, Scatter
-from weldnn.kernels.attention import Attending
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.matmul.attention import FusedAttention
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -44,7 +44,7 @@ def test_every_configuration(kernel_device, precision):
     forced = Forced(
         Case(lambda s: attend(s, s.x(70, 32), s.x(130, 32), s.x(130, 32), s.x(70, 130))), kernel_device, precision
     )
-    task = forced.task(Attending)
+    task = forced.task(FusedAttention)
     for index, config in enumerate(task.configs(forced.target)):
         forced.check(task, Choice(config, baked=index % 2 == 1))
 

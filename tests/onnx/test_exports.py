@@ -12,7 +12,7 @@ from weldnn import formats
 from weldnn.compiler import planner
 from weldnn.compiler.backend import Options
 from weldnn.graph.trace import specialize
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 
 if not os.environ.get("WELDNN_TEST_EXPORTS"):
     pytest.skip("exporting takes minutes: set WELDNN_TEST_EXPORTS=1", allow_module_level=True)

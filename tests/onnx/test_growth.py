@@ -12,7 +12,7 @@ from weldnn import ModelError, formats
 from weldnn.compiler import placement, planner
 from weldnn.compiler.backend import Options
 from weldnn.graph.trace import specialize
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 from weldnn.passes import fold, simplify
 from weldnn.plan import arena
 

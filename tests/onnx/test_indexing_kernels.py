@@ -6,7 +6,7 @@ import pytest
 import weldnn
 from tests.core.harness import Case, Forced
 from weldnn.graph.ops.index import CumSum, Scatter
-from weldnn.kernels.scan import RunningSum
+from weldnn.kernels.reduction.scan import RunningSum
 from weldnn.passes.indexing import LONGEST_SUM
 
 

@@ -14,7 +14,7 @@ from tests.onnx import cases, expected
 from tests.onnx.models import assert_close, one_node, run
 from weldnn import ModelError, WeldnnError
 from weldnn.graph.scalar import FUNCTIONS
-from weldnn.kernels.scalar import ONLY_FLOAT32
+from weldnn.kernels.common.scalar import ONLY_FLOAT32
 
 SAMPLE = "^(einsum|cumsum|reduce_log_sum_exp|gemm|pow|shrink)"
 """The first three have few cases but in float64, which a GPU refuses. The others take integers through float64."""

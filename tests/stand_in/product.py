@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from weldnn.compiler import build, trial
 from weldnn.compiler.triton_internals import interpret, interpreting
-from weldnn.kernels import compare, pointwise
+from weldnn.kernels.elementwise import compare, pointwise
 from weldnn.plan.kernel import ELEMENT_BYTES, Binary, Group, Variable
 from weldnn.runtime import graph
 from weldnn.runtime.gpu import OLDEST_DRIVER, Gpu

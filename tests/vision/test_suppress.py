@@ -8,7 +8,7 @@ from tests.core.test_compile import SHARED_MEMORY, compile_all
 from tests.vision import models
 from weldnn.compiler import planner
 from weldnn.graph.ops.detection import Suppress
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 
 KERNELS = ["compare_boxes", "settle_boxes"]
 

@@ -73,14 +73,14 @@ def _concrete(graph: Graph, given: options.GivenShapes | None) -> Graph:
 
 def _target() -> tuple[str | None, Any]:
     """The first GPU's name and properties, or else no name and an H100's."""
-    from weldnn.kernels.call import Target
+    from weldnn.kernels.common.call import Target
     from weldnn.runtime.gpu import Gpu
 
     try:
         gpu = Gpu.get(0)
     except DeviceError:
         return None, Target()
-    return gpu.name, Target(gpu.arch, gpu.processors, gpu.shared_memory, gpu.cache)
+    return gpu.name, Target(gpu.arch, gpu.sms, gpu.shared_memory, gpu.cache)
 
 
 def _report(plan: Plan) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from weldnn.compiler.lowering import Work
-from weldnn.kernels import call as c
-from weldnn.kernels.access import Epilogue, Reader
-from weldnn.kernels.codegen import Code
-from weldnn.kernels.layout import Mode
-from weldnn.kernels.tensor import NUMPY_TYPES, Contents, Packing, Storage, Tensor, size_of, stored_as
+from weldnn.kernels.common import call as c
+from weldnn.kernels.common.access import Epilogue, Reader
+from weldnn.kernels.common.codegen import Code
+from weldnn.kernels.common.layout import Mode
+from weldnn.kernels.common.tensor import NUMPY_TYPES, Contents, Packing, Storage, Tensor, size_of, stored_as
 from weldnn.plan import plan as p
 from weldnn.plan.arena import allocate
 from weldnn.plan.checks import check
@@ -24,7 +24,7 @@ _WIDE = (1 << 31) - (1 << 24)
 @dataclass(frozen=True)
 class Choice:
     config: Any
-    baked: bool = False
+    specialized: bool = False
     """Whether sizes are compiled in."""
 
 
@@ -40,7 +40,7 @@ class Assembly:
 
     def add(self, work: Work, choice: Choice, schedule: int = 0) -> "Encoding":
         call = work.task.call(choice.config)
-        encoding = Encoding(self, work, choice.baked)
+        encoding = Encoding(self, work, choice.specialized)
         parameters = encoding.encode_call(call)
         function = f"{call.function.__module__.removeprefix('weldnn.kernels.')}:{call.function.__name__}"
         touched = [*encoding.reads, *encoding.writes]
@@ -92,8 +92,8 @@ class Assembly:
         for tensor in tensors:
             if tensor.storage.kind in ("arena", "output") and tensor.nbytes:
                 axes, size = list(tensor.layout.axes), size_of(tensor.element)
-                if tensor.lanes:
-                    axes[1] = (Mode(tensor.lanes, 1),)
+                if tensor.padded_to:
+                    axes[1] = (Mode(tensor.padded_to, 1),)
                 modes = (*((n, stride * size) for modes in axes for n, stride in modes), (size, 1))
                 yield p.Region(self.buffer(tensor.storage), tensor.layout.offset * size, modes, written)
 
@@ -109,8 +109,8 @@ class Assembly:
 class Encoding:
     """One call's arguments, as a kernel's parameters and a launch's values."""
 
-    def __init__(self, assembly: Assembly, work: Work, baked: bool) -> None:
-        self._assembly, self._work, self._baked, self._wide = assembly, work, baked, False
+    def __init__(self, assembly: Assembly, work: Work, specialized: bool) -> None:
+        self._assembly, self._work, self._specialized, self._wide = assembly, work, specialized, False
         self.arguments: list[p.Argument] = []
         self.reads: list[Tensor] = []
         self.writes: list[Tensor] = []
@@ -135,7 +135,7 @@ class Encoding:
 
     def _encode(self, argument: Any) -> Parameter:
         match argument:
-            case c.Size(value) if self._baked and not self._wide:
+            case c.Size(value) if self._specialized and not self._wide:
                 return Fixed(value)
             case c.Size(value):
                 scalar = p.Scalar("i64" if self._wide else "i32", value)
@@ -159,7 +159,7 @@ class Encoding:
             case c.Fault(reason):
                 self.arguments.append(p.FaultFlag(self._assembly.fault(f"{self._work.where}: {reason}")))
                 return Variable("*i32", 4)
-            case c.Boxes(tensor, shape, strides, box, steps):
+            case c.TensorMap(tensor, shape, strides, box, steps):
                 self.reads.append(tensor)
                 element = stored_as(tensor.element)
                 self.arguments.append(p.Descriptor(self._address(tensor), element, shape, strides, steps))

@@ -11,7 +11,7 @@ from weldnn.compiler.backend import Options, Timings, isolating
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph
 from weldnn.graph.types import Array
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 from weldnn.plan.plan import ALIGNMENT, Argument, Descriptor, FaultFlag, Launch, Plan, Pointer, Port, Scalar
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from weldnn.compiler.backend import Options
-from weldnn.compiler.placement import Placement, lanes_for
+from weldnn.compiler.placement import Placement, padded_channels
 from weldnn.compiler.precision import Precision, anchor_of
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph, Node, Value
@@ -18,12 +18,12 @@ from weldnn.graph.ops.fused import Fused
 from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT64, Array, Unsupported
-from weldnn.kernels.access import Epilogue, Frame
-from weldnn.kernels.call import Target, Task
-from weldnn.kernels.layout import channels_last
-from weldnn.kernels.pointwise import Pointwise, frame_for
-from weldnn.kernels.scalar import ONLY_FLOAT32
-from weldnn.kernels.tensor import Packing, Storage, Tensor, element_of
+from weldnn.kernels.common.access import Epilogue, Frame
+from weldnn.kernels.common.call import Target, Task
+from weldnn.kernels.common.layout import channels_last
+from weldnn.kernels.common.scalar import ONLY_FLOAT32
+from weldnn.kernels.common.tensor import Packing, Storage, Tensor, element_of
+from weldnn.kernels.elementwise.pointwise import Pointwise, frame_for
 
 Rule = TypeVar("Rule", bound=Callable[..., None])
 
@@ -136,20 +136,20 @@ class Lowering:
         tensor = self.tensor(value)
         return tensor if tensor.layout.simple else self.arranged(value, tensor.layout.order)
 
-    def arranged(self, value: Value, order: Iterable[int], element: str = "", lanes: int = 0) -> Tensor:
-        """A value dense in this order of axes and, if given, of this type and with these lanes; copied if need be."""
+    def arranged(self, value: Value, order: Iterable[int], element: str = "", padded_to: int = 0) -> Tensor:
+        """A value dense in this order of axes and, if given, with this type and padding; copied if need be."""
         order = tuple(order)
         if value.constant:
-            packing = Packing(value.constant, element or element_of(value.dtype), order, lanes)
-            tensor = Tensor.allocate("constant", packing.element, value.shape, order, lanes)
+            packing = Packing(value.constant, element or element_of(value.dtype), order, padded_to)
+            tensor = Tensor.allocate("constant", packing.element, value.shape, order, padded_to)
             return replace(
                 tensor, storage=self._storages.setdefault(packing.key, replace(tensor.storage, packing=packing))
             )
         source = self._tensors[value]
-        target = Tensor.allocate("arena", element or source.element, value.shape, order, lanes)
-        if (source.element, source.layout, source.lanes) == (target.element, target.layout, target.lanes):
+        target = Tensor.allocate("arena", element or source.element, value.shape, order, padded_to)
+        if (source.element, source.layout, source.padded_to) == (target.element, target.layout, target.padded_to):
             return source
-        key = value, target.element, target.layout, target.lanes
+        key = value, target.element, target.layout, target.padded_to
         if key not in self._copies:
             self._copies[key] = target
             self.copy(source, target)
@@ -162,7 +162,7 @@ class Lowering:
             adjacent = x.layout.simple and (x.shape[1] == 1 or x.layout.strides[1] == 1)
             if adjacent and element in ("", x.element) and x.layout.alignment(1) % least == x.width % least == 0:
                 return x
-        return self.arranged(value, channels_last(value.rank), element, lanes_for(value.shape[1]))
+        return self.arranged(value, channels_last(value.rank), element, padded_channels(value.shape[1]))
 
     def scratch(self, element: str, shape: tuple[int, ...]) -> Tensor:
         """A dense tensor that passes between the launches of one node."""
@@ -196,8 +196,8 @@ class Lowering:
         anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
         values = len(as_tuple(anchor.infer(*(value.type for value in inputs)))) if anchor else 0
         results = tuple(zip(node.op.results, outputs, strict=True))
-        rough = {self._asked, *(tensor.element for tensor in outputs)} <= {"fp16", "bf16"}
-        return Epilogue(frame, values, tuple(operands), node.op.steps, results, rough=rough)
+        approx = {self._asked, *(tensor.element for tensor in outputs)} <= {"fp16", "bf16"}
+        return Epilogue(frame, values, tuple(operands), node.op.steps, results, approx=approx)
 
     def _operand(self, value: Value, output: Tensor, frame: Frame | None) -> Tensor | Array:
         if not value.constant:
@@ -206,5 +206,5 @@ class Lowering:
             return value.constant.array
         rank = len(output.shape)
         whole = self.constants.reshape(self.constants.wrap(value.constant), (1,) * (rank - value.rank) + value.shape)
-        lanes = output.lanes if output.lanes and whole.shape[1] > 1 else 0
-        return self.arranged(whole, output.layout.order, lanes=lanes)
+        padded_to = output.padded_to if output.padded_to and whole.shape[1] > 1 else 0
+        return self.arranged(whole, output.layout.order, padded_to=padded_to)

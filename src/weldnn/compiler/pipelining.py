@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from weldnn.compiler.lowering import Work
 from weldnn.graph.ops.reduce import Normalize
-from weldnn.kernels.access import Epilogue, Frame, Reader
-from weldnn.kernels.call import Target, cdiv
-from weldnn.kernels.pointwise import Pointwise
-from weldnn.kernels.reduce import Reduction
-from weldnn.kernels.sweeps import Sweeps
-from weldnn.kernels.tensor import Contents, Tensor
+from weldnn.kernels.common.access import Epilogue, Frame, Reader
+from weldnn.kernels.common.call import Target, cdiv
+from weldnn.kernels.common.tensor import Contents, Tensor
+from weldnn.kernels.elementwise.pointwise import Pointwise
+from weldnn.kernels.reduction.reduce import Reduction
+from weldnn.kernels.reduction.two_pass import TwoPassNorm
 
 SHARES = 6
 """A piece is at most this fraction of the cache, which also holds the other pieces in flight and their results."""
@@ -41,10 +41,10 @@ def _rearranged(first: Work, second: Work, target: Target) -> list[Work] | None:
     if not (apply.out.frame.shape == x.shape and x in apply.out.tensors and all(t.layout.simple for t in tensors)):
         return None
     out = replace(apply.out, streaming=x.nbytes > target.cache)
-    if _sweepable(moments.x, out, target):
-        sweeps = Sweeps(moments.kind, moments.x, moments.out, replace(out, frame=frame))
+    if _suits_two_passes(moments.x, out, target):
+        two_pass_norm = TwoPassNorm(moments.kind, moments.x, moments.out, replace(out, frame=frame))
         names = tuple(dict.fromkeys(first.names + second.names))
-        return [replace(second, task=sweeps, names=names, label=f"{first.label}, {second.label}")]
+        return [replace(second, task=two_pass_norm, names=names, label=f"{first.label}, {second.label}")]
     batch = x.shape[0]
     step = target.cache * batch // (SHARES * x.nbytes)
     if 0 in moments.kind.axes or not (out.streaming and step):
@@ -60,12 +60,12 @@ def _rearranged(first: Work, second: Work, target: Target) -> list[Work] | None:
     return works
 
 
-def _sweepable(x: Reader, out: Epilogue, target: Target) -> bool:
+def _suits_two_passes(x: Reader, out: Epilogue, target: Target) -> bool:
     frame = x.frame
     along = (frame.modes(tensor.layout)[1] for tensor in out.tensors)
-    adjacent = all(modes[-1].stride <= 1 for modes in along if modes) and not any(t.lanes for t in out.tensors)
-    cached = 2 * target.processors * x.tensor.nbytes <= target.cache * frame.height
-    return adjacent and cached and frame.height >= target.processors
+    adjacent = all(modes[-1].stride <= 1 for modes in along if modes) and not any(t.padded_to for t in out.tensors)
+    cached = 2 * target.sms * x.tensor.nbytes <= target.cache * frame.height
+    return adjacent and cached and frame.height >= target.sms
 
 
 class _Piece:

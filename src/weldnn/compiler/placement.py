@@ -6,18 +6,18 @@ from dataclasses import replace
 from weldnn.compiler.precision import Precision
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.ops.shape import Concat, Reshape, Transpose
-from weldnn.kernels.layout import Layout
-from weldnn.kernels.tensor import Contents, Tensor, element_of
+from weldnn.kernels.common.layout import Layout
+from weldnn.kernels.common.tensor import Contents, Tensor, element_of
 
-LANES = 8
+CHANNEL_MULTIPLE = 8
 """Channels are padded to a multiple of this, which makes 16 bytes in half precision."""
 
 _DEEPEST = 100
 """How many views and concatenations a result is written through. It bounds the recursion, and what a reader awaits."""
 
 
-def lanes_for(channels: int) -> int:
-    return -(-channels // LANES) * LANES if channels > LANES // 2 else 0
+def padded_channels(channels: int) -> int:
+    return -(-channels // CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE if channels > CHANNEL_MULTIPLE // 2 else 0
 
 
 def spans(parts: Iterable[Value], axis: int) -> Iterator[tuple[Value, range]]:
@@ -30,7 +30,7 @@ def spans(parts: Iterable[Value], axis: int) -> Iterator[tuple[Value, range]]:
 def part_of(whole: Tensor, axis: int, span: range) -> Tensor | None:
     """The slice of a concatenation that holds one of its inputs."""
     layout = whole.layout.slice(axis, span)
-    return replace(whole, layout=layout, lanes=0, contents=Contents()) if layout else None
+    return replace(whole, layout=layout, padded_to=0, contents=Contents()) if layout else None
 
 
 class Placement:
@@ -57,16 +57,20 @@ class Placement:
                     self._destination[node.inputs[0]] = node
 
     def place(self, value: Value, order: tuple[int, ...], padded: bool = False) -> Tensor:
-        """Where a result goes. The producer would like this order of axes, and with `padded` fills lanes."""
+        """Where a result goes. The producer would like this order of axes, and with `padded` fills the padding."""
         if value not in self._placed:
             element = self._precision.stored(value)
-            lanes = lanes_for(value.shape[1]) if padded and order[-1:] == (1,) else 0
+            padded_to = padded_channels(value.shape[1]) if padded and order[-1:] == (1,) else 0
             inside = self._inside_another(value, order)
             if inside and len(self._users[value]) > 1:  # Its other readers must find it as good as a tensor of its own.
                 width = value.shape[order[-1]]
-                good = inside.element == element and inside.layout.alignment(order[-1]) == LANES and width % LANES == 0
+                good = (
+                    inside.element == element
+                    and inside.layout.alignment(order[-1]) == CHANNEL_MULTIPLE
+                    and width % CHANNEL_MULTIPLE == 0
+                )
                 inside = inside if good else None
-            self._placed[value] = inside or Tensor.allocate("arena", element, value.shape, order, lanes)
+            self._placed[value] = inside or Tensor.allocate("arena", element, value.shape, order, padded_to)
         return self._placed[value]
 
     def _inside_another(self, value: Value, order: tuple[int, ...]) -> Tensor | None:

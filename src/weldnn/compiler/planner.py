@@ -12,8 +12,8 @@ from weldnn.compiler.pipelining import pipeline_normalizations
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.types import Unsupported
-from weldnn.kernels.call import Target
-from weldnn.kernels.tensor import Packing, element_of
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.common.tensor import Packing, element_of
 from weldnn.passes import for_kernels
 from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Plan, Schedule

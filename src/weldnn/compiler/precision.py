@@ -8,7 +8,7 @@ from weldnn.graph.ops.pool import MaxPool, MaxUnpool
 from weldnn.graph.ops.reduce import Reduce
 from weldnn.graph.ops.shape import Concat, View
 from weldnn.graph.types import FLOAT16, FLOAT32, INT64
-from weldnn.kernels.tensor import element_of
+from weldnn.kernels.common.tensor import element_of
 
 
 def anchor_of(node: Node) -> tuple[Op | None, tuple[Value, ...]]:

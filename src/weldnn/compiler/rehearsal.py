@@ -10,7 +10,7 @@ from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.trace import Question, specialize
 from weldnn.graph.types import FLOAT64, Array, Shape
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 
 _MOST_GUESSES = 4
 

@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 
 from weldnn.compiler.build import build, is_cached, jobs
 from weldnn.compiler.triton_internals import Host, TooLarge
-from weldnn.kernels.call import Target
-from weldnn.kernels.tensor import Packing
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.common.tensor import Packing
 from weldnn.plan.kernel import Binary, Kernel
 from weldnn.runtime.gpu import Gpu
 from weldnn.runtime.graph import Function
@@ -23,7 +23,7 @@ class Residents:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.stream = gpu, Stream(gpu)
-        self.target = Target(gpu.arch, gpu.processors, gpu.shared_memory, gpu.cache)
+        self.target = Target(gpu.arch, gpu.sms, gpu.shared_memory, gpu.cache)
         self.host = Host(gpu.real_arch, gpu.driver)
         self._functions: WeakValueDictionary[Kernel, Function] = WeakValueDictionary()
         self._ahead: dict[Kernel, Binary | str] = {}

@@ -9,9 +9,9 @@ from weldnn.compiler.assemble import Assembly, Choice
 from weldnn.compiler.lowering import Work
 from weldnn.compiler.planner import DEFAULT_SCHEDULE
 from weldnn.compiler.residents import Residents
-from weldnn.kernels.compare import PROGRAMS, Comparison
-from weldnn.kernels.layout import Layout
-from weldnn.kernels.tensor import FLOATS, Packing, Storage, Tensor, rounded, size_of
+from weldnn.kernels.common.layout import Layout
+from weldnn.kernels.common.tensor import FLOATS, Packing, Storage, Tensor, rounded, size_of
+from weldnn.kernels.elementwise.compare import PROGRAMS, Comparison
 from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Launch, Schedule
 from weldnn.runtime.executable import chain

@@ -21,14 +21,14 @@ import triton
 import triton.language as tl
 
 from weldnn.errors import DeviceError
-from weldnn.kernels.codegen import HEADER
+from weldnn.kernels.common.codegen import HEADER
 from weldnn.plan.kernel import Binary, Fixed, Generated, Group, Kernel, Parameter, Variable
 
 exclusive = threading.RLock()
 """Interpreting patches `triton.language`, so nothing may compile in this process meanwhile."""
 
 _TENSOR_MEMORY = 512
-"""The columns that a processor has, if it has any. The driver does not tell."""
+"""The columns that an SM has, if it has any. The driver does not tell."""
 
 _IN_CUDA_12 = {100: (12, 8), 101: (12, 8), 103: (12, 9), 120: (12, 8), 121: (12, 9)}
 """The first release that assembles for a GPU from compute capability 10.0 on. For the others it is 13.0 or later."""
@@ -119,8 +119,8 @@ def _toolchain(host: Host) -> str:
 
 def kernel_key(kernel: Kernel, arch: int, host: Host | None = None) -> str:
     """Changes with anything that changes the compiled code."""
-    used = {f"scalar:{name}" for name in re.findall(r"scalar\.(\w+)", kernel.source)}
-    code = _code_digest(frozenset(used | {kernel.function, "intrinsics:narrow", "intrinsics:widen"}))
+    used = {f"common.scalar:{name}" for name in re.findall(r"scalar\.(\w+)", kernel.source)}
+    code = _code_digest(frozenset(used | {kernel.function, "common.intrinsics:narrow", "common.intrinsics:widen"}))
     return hashlib.sha256(f"{arch} {_toolchain(host or Host(arch))} {code} {kernel!r}".encode()).hexdigest()[:40]
 
 
@@ -194,7 +194,7 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
         if name == "ptx" and kernel.cached:  # Triton has no option for it.
             module = module.replace("cp.async.cg.", "cp.async.ca.")
         outputs[name] = module
-    # The assembler may spill to fit one more program on a processor. That stays only on sm_90, where it was timed.
+    # The assembler may spill to fit one more program on an SM. That stays only on sm_90, where it was timed.
     if arch != 90 and resources(outputs["cubin"]).get("STACK"):
         outputs["cubin"] = stages["cubin"](outputs["ptx"].replace(".reqntid", ".minnctapersm 1\n.reqntid"), metadata)
     return outputs, metadata
@@ -242,7 +242,7 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _take_steps(descriptor: Any, steps: Sequence[int]) -> None:
-    """Triton does not know that the copy engine can skip elements."""
+    """Triton does not know that TMA can skip elements."""
     every, picks = descriptor.materialize_pointers, tuple(slice(None, None, step) for step in steps)
     descriptor.block_shape = [n * step for n, step in zip(descriptor.block_shape, steps, strict=True)]
 

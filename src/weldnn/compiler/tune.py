@@ -42,7 +42,7 @@ class _Problem:
 
     def finalists(self) -> list[Choice]:
         near = [c for c in self.ranking() if self.times[c] <= _WITHIN * min(self.times.values())]
-        return [Choice(choice.config, baked=True) for choice in near[:FINALISTS]]
+        return [Choice(choice.config, specialized=True) for choice in near[:FINALISTS]]
 
 
 class Tuner:
@@ -54,15 +54,15 @@ class Tuner:
     def choose(self, works: Sequence[Work], untuned: Sequence[Choice]) -> list[Choice]:
         keys, chosen, problems = list[str | None](), dict[str | None, Choice](), dict[str, _Problem]()
         for work, choice in zip(works, untuned, strict=True):
-            baked = Candidate.of(work, Choice(choice.config, baked=True))
-            if not (work.task.tunable and baked.takes_noise):
+            specialized = Candidate.of(work, Choice(choice.config, specialized=True))
+            if not (work.task.tunable and specialized.takes_noise):
                 keys.append(None)
                 continue
             configs = work.task.configs(self._residents.target)
-            keys.append(key := self._key(self._kernel_key(baked.launch), baked.launch.grid, configs))
+            keys.append(key := self._key(self._kernel_key(specialized.launch), specialized.launch.grid, configs))
             if stored := cache.read("tuning", key):
-                index, is_baked = json.loads(stored)
-                chosen[key] = Choice(configs[index], is_baked)
+                index, is_specialized = json.loads(stored)
+                chosen[key] = Choice(configs[index], is_specialized)
             elif key not in problems:
                 problems[key] = _Problem(work, Candidate.of(work, choice), configs)
         if problems:
@@ -71,7 +71,7 @@ class Tuner:
         for key, problem in problems.items():
             if problem.times:
                 best = chosen[key] = problem.ranking()[0]
-                cache.write("tuning", key, json.dumps([problem.configs.index(best.config), best.baked]).encode())
+                cache.write("tuning", key, json.dumps([problem.configs.index(best.config), best.specialized]).encode())
         return [chosen.get(key, choice) for key, choice in zip(keys, untuned, strict=True)]
 
     def schedule(self, executable: Executable) -> None:

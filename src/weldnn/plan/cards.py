@@ -7,7 +7,7 @@ from weldnn.errors import DeviceError
 
 
 class Card(NamedTuple):
-    processors: int
+    sms: int
     shared_memory: int
     """The most bytes that one program may have."""
     cache: int

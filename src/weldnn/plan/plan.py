@@ -39,7 +39,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A tensor for the bulk copy engine. Strides are in elements."""
+    """A tensor for TMA. Strides are in elements."""
 
     pointer: Pointer
     element: str
@@ -73,7 +73,7 @@ Argument = Pointer | Descriptor | Scalar | FaultFlag | ScheduleFlags
 
 
 class Schedule(enum.IntFlag):
-    """How a launch meshes with its neighbours. No flag changes a result."""
+    """How a launch meshes with its neighbours, mostly by programmatic dependent launch. No flag changes a result."""
 
     BACKWARDS = 1
     """Take the tiles from last to first, so as to start on what the producer has left in the L2 cache."""

@@ -84,13 +84,13 @@ class Gpu:
         self.arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if self.arch < OLDEST_ARCH:
             raise DeviceError(f"{self.name} has compute capability {self.arch / 10}; 7.5 or later is needed")
-        self.processors = attribute("MULTIPROCESSOR_COUNT")
+        self.sms = attribute("MULTIPROCESSOR_COUNT")
         self.shared_memory = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.cache = attribute("L2_CACHE_SIZE")
         self.real_arch, self.driver = self.arch, driver_version()
         if older := cards.emulated(self.arch, self.shared_memory):
             self.name, self.arch = f"{self.name} as sm_{older}", older
-            self.processors, self.shared_memory, self.cache = cards.CARDS[older]
+            self.sms, self.shared_memory, self.cache = cards.CARDS[older]
         self.memory = int(check(cu.cuDeviceTotalMem(device)))
         self._context = check(cu.cuDevicePrimaryCtxRetain(device), f"opening {self.name}")
         self._process = os.getpid()

@@ -47,7 +47,7 @@ def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequenc
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    packed = bytearray(ctypes.string_at(check(encoded, "describing a tensor to the copy engine").getPtr(), 128))
+    packed = bytearray(ctypes.string_at(check(encoded, "describing a tensor to TMA").getPtr(), 128))
     last_byte = size * sum((n - 1) * stride for n, stride in zip(descriptor.shape, descriptor.strides, strict=True))
     if last_byte < 128 << 10 and driver_version() <= 13010:
         packed[10] &= ~0x20  # These drivers may set this bit wrongly. Triton and CUTLASS clear it too.

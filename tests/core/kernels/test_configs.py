@@ -9,15 +9,15 @@ from tests.core.kernels.test_conv import CASES
 from tests.core.kernels.test_families import ALONE
 from weldnn.compiler import assemble
 from weldnn.compiler.assemble import Choice
-from weldnn.kernels.conv import Convolution
-from weldnn.kernels.conv_problem import ConvConfig
-from weldnn.kernels.depthwise import Depthwise
-from weldnn.kernels.matmul import MatrixProduct
-from weldnn.kernels.pointwise import Pointwise
-from weldnn.kernels.pool import Pooling
-from weldnn.kernels.reduce import Reduction
-from weldnn.kernels.resample import Resample
-from weldnn.kernels.rowwise import Rowwise
+from weldnn.kernels.conv.depthwise import Depthwise
+from weldnn.kernels.conv.implicit_gemm import Convolution
+from weldnn.kernels.conv.problem import ConvConfig
+from weldnn.kernels.elementwise.pointwise import Pointwise
+from weldnn.kernels.indexing.resample import Resample
+from weldnn.kernels.matmul.batched import MatrixProduct
+from weldnn.kernels.pooling.pool import Pooling
+from weldnn.kernels.reduction.reduce import Reduction
+from weldnn.kernels.reduction.rowwise import Rowwise
 from weldnn.plan.plan import Schedule, ScheduleFlags
 
 
@@ -32,36 +32,36 @@ CONVS = CASES | {
     "strided 3-D": residual((1, 16, 5, 7, 9), (16, 16, 1, 1, 3), (1, 16, 3, 5, 4), stride=2, padding=[0, 1, 0]),
     "residual 3-D": residual((1, 16, 3, 5, 6), (16, 16, 2, 1, 3), (1, 16, 2, 5, 6), padding=[0, 0, 1]),
 }
-SMALL, LARGE, BOXED = ConvConfig(32, 32, 32, 4, 3), ConvConfig(64, 32, 32, 4, 3), ConvConfig(64, 64, 32, 4, 3)
+SMALL, LARGE, TMA = ConvConfig(32, 32, 32, 4, 3), ConvConfig(64, 32, 32, 4, 3), ConvConfig(64, 64, 32, 4, 3)
 HAND_MADE = [
     ("residual", "fp16", SMALL),
     ("residual", "fp32", LARGE._replace(early=True)),
-    ("residual", "fp16", LARGE._replace(split=4, early=True)),
-    ("residual", "tf32", SMALL._replace(split=3)),
-    ("residual 1x1", "bf16", LARGE._replace(split=8)),
-    ("residual", "fp16", ConvConfig(128, 64, 32, 4, 3, turned=True)),
-    ("3x3", "fp16", LARGE._replace(depth=16, split=2)),
-    ("groups", "fp16", LARGE._replace(split=2)),
-    ("transposed", "fp16", SMALL._replace(columns=16, split=2)),
-    ("projection shortcut", "fp32", SMALL._replace(split=2)),
-    ("residual", "fp16", BOXED._replace(box=(1, 4, 16))),
-    ("residual", "bf16", BOXED._replace(box=(2, 8, 4), early=True, resident=2)),
-    ("residual 1x1", "tf32", BOXED._replace(box=(64,))),
-    ("residual 1x1", "fp16", BOXED._replace(box=(64,), resident=2, turned=True)),
-    ("residual 3-D", "fp16", BOXED._replace(box=(1, 2, 4, 8), depth=16)),
-    ("asymmetric dilated", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
-    ("projection shortcut", "fp16", BOXED._replace(box=(2, 4, 8), depth=16)),
-    ("transposed", "fp16", BOXED._replace(box=(1, 8, 8), depth=16)),
-    ("residual", "fp16", BOXED._replace(box=(1, 4, 16), split=4, early=True)),
-    ("residual 1x1", "bf16", BOXED._replace(rows=16, box=(16,), turned=True, split=2)),
-    ("projection shortcut", "tf32", BOXED._replace(rows=32, box=(1, 4, 8), depth=16, split=3)),
-    ("strided", "fp16", BOXED._replace(box=(2, 4, 8))),
-    ("strided", "tf32", BOXED._replace(rows=96, box=(1, 12, 8))),
-    ("strided 3-D", "fp16", BOXED._replace(box=(1, 4, 4, 4), depth=16, resident=2)),
-    ("residual", "fp16", BOXED._replace(rows=80, box=(2, 8, 5))),
-    ("residual", "fp16", BOXED._replace(rows=96, box=(1, 6, 16), early=True, resident=2)),
-    ("residual 1x1", "tf32", BOXED._replace(rows=160, box=(160,), turned=True)),
-    ("projection shortcut", "bf16", BOXED._replace(rows=48, box=(3, 4, 4), depth=16)),
+    ("residual", "fp16", LARGE._replace(split_k=4, early=True)),
+    ("residual", "tf32", SMALL._replace(split_k=3)),
+    ("residual 1x1", "bf16", LARGE._replace(split_k=8)),
+    ("residual", "fp16", ConvConfig(128, 64, 32, 4, 3, swap_ab=True)),
+    ("3x3", "fp16", LARGE._replace(depth=16, split_k=2)),
+    ("groups", "fp16", LARGE._replace(split_k=2)),
+    ("transposed", "fp16", SMALL._replace(columns=16, split_k=2)),
+    ("projection shortcut", "fp32", SMALL._replace(split_k=2)),
+    ("residual", "fp16", TMA._replace(box=(1, 4, 16))),
+    ("residual", "bf16", TMA._replace(box=(2, 8, 4), early=True, persistent=2)),
+    ("residual 1x1", "tf32", TMA._replace(box=(64,))),
+    ("residual 1x1", "fp16", TMA._replace(box=(64,), persistent=2, swap_ab=True)),
+    ("residual 3-D", "fp16", TMA._replace(box=(1, 2, 4, 8), depth=16)),
+    ("asymmetric dilated", "fp16", TMA._replace(box=(1, 8, 8), depth=16)),
+    ("projection shortcut", "fp16", TMA._replace(box=(2, 4, 8), depth=16)),
+    ("transposed", "fp16", TMA._replace(box=(1, 8, 8), depth=16)),
+    ("residual", "fp16", TMA._replace(box=(1, 4, 16), split_k=4, early=True)),
+    ("residual 1x1", "bf16", TMA._replace(rows=16, box=(16,), swap_ab=True, split_k=2)),
+    ("projection shortcut", "tf32", TMA._replace(rows=32, box=(1, 4, 8), depth=16, split_k=3)),
+    ("strided", "fp16", TMA._replace(box=(2, 4, 8))),
+    ("strided", "tf32", TMA._replace(rows=96, box=(1, 12, 8))),
+    ("strided 3-D", "fp16", TMA._replace(box=(1, 4, 4, 4), depth=16, persistent=2)),
+    ("residual", "fp16", TMA._replace(rows=80, box=(2, 8, 5))),
+    ("residual", "fp16", TMA._replace(rows=96, box=(1, 6, 16), early=True, persistent=2)),
+    ("residual 1x1", "tf32", TMA._replace(rows=160, box=(160,), swap_ab=True)),
+    ("projection shortcut", "bf16", TMA._replace(rows=48, box=(3, 4, 4), depth=16)),
 ]
 
 
@@ -71,9 +71,9 @@ HAND_MADE = [
 def test_convolution_with_a_given_configuration(kernel_device, name, precision, config):
     forced = Forced(Case(CONVS[name]), kernel_device, precision)
     if config.box and forced.target.arch < 90:
-        pytest.skip("this GPU has no bulk copy engine")
-    baked = HAND_MADE.index((name, precision, config)) % 3 == 0
-    forced.check(forced.task(Convolution), Choice(config, baked), runs=1 + (config.split > 1))
+        pytest.skip("this GPU has no TMA")
+    specialized = HAND_MADE.index((name, precision, config)) % 3 == 0
+    forced.check(forced.task(Convolution), Choice(config, specialized), runs=1 + (config.split_k > 1))
 
 
 TASKS = {
@@ -101,7 +101,7 @@ def test_candidates(kernel_device, name):
     assert configs[0] == task.untuned(forced.target)
     picks = np.linspace(0, len(configs) - 1, 2 if kernel_device == "cuda" else 4).round().astype(int)
     for turn, index in enumerate(picks):
-        forced.check(task, Choice(configs[index], baked=turn % 2 == 1))
+        forced.check(task, Choice(configs[index], specialized=turn % 2 == 1))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ BETWEEN = {
 
 @across_precisions(BETWEEN)
 def test_between_convolutions(kernel_device, precision, name):
-    """Here a tensor has its channels last, lanes after them, and the precision's type."""
+    """Here a tensor has its channels last, padding after them, and the precision's type."""
     Case(lambda t: t.mix(BETWEEN[name](t, t.mix(t.x(2, 16, 6, 9), 16, 13)), 13)).check(kernel_device, precision)
 
 

@@ -8,7 +8,7 @@ from tests.core.harness import Case
 from weldnn.compiler import planner
 from weldnn.compiler.backend import Options
 from weldnn.graph.trace import specialize
-from weldnn.kernels.call import Target
+from weldnn.kernels.common.call import Target
 from weldnn.passes import decompose
 
 

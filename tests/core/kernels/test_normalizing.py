@@ -5,7 +5,7 @@ import pytest
 
 from tests.core.harness import Case, Forced
 from weldnn.compiler.assemble import Choice
-from weldnn.kernels.sweeps import Sweeps
+from weldnn.kernels.reduction.two_pass import TwoPassNorm
 
 
 def far(t, *shape):
@@ -25,11 +25,11 @@ SWEPT = {
 
 @pytest.mark.parametrize("name", SWEPT)
 def test_many_groups_take_one_launch(kernel_device, name):
-    forced = Forced(Case(SWEPT[name]), kernel_device, processors=4)
-    task = forced.task(Sweeps)
+    forced = Forced(Case(SWEPT[name]), kernel_device, sms=4)
+    task = forced.task(TwoPassNorm)
     assert len(forced.lowered.work) == 1
     forced.check(task, Choice(task.configs(forced.target)[0]), runs=2)
-    forced.check(task, Choice(task.configs(forced.target)[0]._replace(columns=256), baked=True))
+    forced.check(task, Choice(task.configs(forced.target)[0]._replace(columns=256), specialized=True))
 
 
 def test_few_groups_are_split_between_programs():

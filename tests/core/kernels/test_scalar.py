@@ -98,4 +98,4 @@ def test_rough_functions_on_special_values(kernel_device):
     for name, actual in case.run(kernel_device, "fp16").items():
         np.testing.assert_allclose(actual, exact[name], rtol=2.0**-9, atol=2.0**-9, err_msg=name)
     for precision in "fp16", "fp32":  # A float16 model gets them only when asked.
-        assert any("rough_" in kernel.source for kernel in case.plan(precision).kernels) == (precision == "fp16")
+        assert any("approx_" in kernel.source for kernel in case.plan(precision).kernels) == (precision == "fp16")

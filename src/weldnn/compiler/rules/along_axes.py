@@ -6,9 +6,9 @@ from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.fused import Moments
 from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax
-from weldnn.kernels.access import Frame, Reader
-from weldnn.kernels.reduce import Reduction
-from weldnn.kernels.rowwise import Rowwise
+from weldnn.kernels.common.access import Frame, Reader
+from weldnn.kernels.reduction.reduce import Reduction
+from weldnn.kernels.reduction.rowwise import Rowwise
 
 
 def _groups(low: Lowering, x: Value, axes: tuple[int, ...]) -> tuple[Reader, tuple[int, ...]]:

@@ -4,9 +4,9 @@ from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.graph.core import Value
 from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.shape import Reshape, Transpose
-from weldnn.kernels.access import Frame
-from weldnn.kernels.attention import Attending
-from weldnn.kernels.tensor import Tensor
+from weldnn.kernels.common.access import Frame
+from weldnn.kernels.common.tensor import Tensor
+from weldnn.kernels.matmul.attention import FusedAttention
 
 
 def _matrices(low: Lowering, x: Value, element: str = "") -> Tensor:
@@ -34,4 +34,4 @@ def attention(low: Lowering, op: Attention, q: Value, k: Value, v: Value, bias: 
     queries, keys, values = (_matrices(low, x, element) for x in (q, k, v))
     added = _matrices(low, bias) if bias else None
     out = low.epilogue(Frame.of(result.shape, tuple(range(result.rank))), _order(low, result))
-    low.emit(Attending(op, queries, keys, values, added, out, element))
+    low.emit(FusedAttention(op, queries, keys, values, added, out, element))

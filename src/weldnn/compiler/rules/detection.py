@@ -5,12 +5,12 @@ from weldnn.compiler.rules.pooling import pixel_epilogue
 from weldnn.graph.core import Value
 from weldnn.graph.ops.detection import Suppress, TopK
 from weldnn.graph.ops.regions import CropAndResize, FromBoxes, RoiPool
-from weldnn.kernels.access import Epilogue, Frame, Reader
-from weldnn.kernels.call import cdiv, power_of_two
-from weldnn.kernels.ranking import GROUP, RUN, MergeRuns, Runs, SortRuns, key_element
-from weldnn.kernels.regions import Cutting
-from weldnn.kernels.suppress import Suppression
-from weldnn.kernels.suppress_at_once import LENGTHS, CompareBoxes, SettleBoxes, bits_shape
+from weldnn.kernels.common.access import Epilogue, Frame, Reader
+from weldnn.kernels.common.call import cdiv, power_of_two
+from weldnn.kernels.detection.nms import Suppression
+from weldnn.kernels.detection.nms_bitmask import LENGTHS, CompareBoxes, SettleBoxes, bits_shape
+from weldnn.kernels.detection.roi import RoiCrop
+from weldnn.kernels.detection.top_k import GROUP, RUN, MergeRuns, Runs, SortRuns, key_element
 
 _MOST_ROWS_AT_ONCE = 64
 
@@ -52,4 +52,4 @@ def suppress(low: Lowering, op: Suppress, boxes: Value, candidates: Value) -> No
 
 @lowers(RoiPool, CropAndResize)
 def cut(low: Lowering, op: FromBoxes, x: Value, boxes: Value) -> None:
-    low.emit(Cutting(op, low.channels_last(x), low.arranged(boxes, range(2), "fp32"), pixel_epilogue(low)))
+    low.emit(RoiCrop(op, low.channels_last(x), low.arranged(boxes, range(2), "fp32"), pixel_epilogue(low)))

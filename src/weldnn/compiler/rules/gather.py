@@ -4,8 +4,8 @@ from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.rules.movement import preferred_order
 from weldnn.graph.core import Value
 from weldnn.graph.ops.index import Gather
-from weldnn.kernels.access import Frame
-from weldnn.kernels.gather import Gathering
+from weldnn.kernels.common.access import Frame
+from weldnn.kernels.indexing.gather import Gathering
 
 
 @lowers(Gather)

@@ -4,9 +4,9 @@ from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.rules.movement import preferred_order
 from weldnn.graph.core import Value
 from weldnn.graph.ops.index import CumSum, SortedScatter
-from weldnn.kernels.access import Frame, Reader
-from weldnn.kernels.scan import RunningSum
-from weldnn.kernels.scatter import Scattering
+from weldnn.kernels.common.access import Frame, Reader
+from weldnn.kernels.indexing.scatter import Scattering
+from weldnn.kernels.reduction.scan import RunningSum
 
 
 @lowers(SortedScatter)

@@ -11,11 +11,11 @@ from weldnn.graph.ops.fused import ConvSum
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.resample import Interpolate, Take
 from weldnn.graph.ops.shape import Concat, Expand, Pad, Repeat, Reshape, Slice, Transpose, View
-from weldnn.kernels.access import Frame
-from weldnn.kernels.call import Aligned, Size
-from weldnn.kernels.layout import Layout, channels_last
-from weldnn.kernels.pointwise import Pointwise
-from weldnn.kernels.resample import Axis, Resample
+from weldnn.kernels.common.access import Frame
+from weldnn.kernels.common.call import Aligned, Size
+from weldnn.kernels.common.layout import Layout, channels_last
+from weldnn.kernels.elementwise.pointwise import Pointwise
+from weldnn.kernels.indexing.resample import Axis, Resample
 
 
 def preferred_order(low: Lowering, like: Sequence[Value]) -> tuple[int, ...]:

@@ -6,10 +6,10 @@ from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.precision import pooling_of
 from weldnn.graph.core import Value
 from weldnn.graph.ops.pool import AveragePool, MaxPool, MaxUnpool
-from weldnn.kernels.access import Epilogue, Frame
-from weldnn.kernels.layout import channels_last
-from weldnn.kernels.pool import Pooling
-from weldnn.kernels.unpool import AnySet, UnpoolAnywhere, UnpoolWindows, windows_tile
+from weldnn.kernels.common.access import Epilogue, Frame
+from weldnn.kernels.common.layout import channels_last
+from weldnn.kernels.pooling.pool import Pooling
+from weldnn.kernels.pooling.unpool import AnySet, UnpoolAnywhere, UnpoolWindows, windows_tile
 
 
 def pixel_epilogue(low: Lowering, padded: bool = True) -> Epilogue:

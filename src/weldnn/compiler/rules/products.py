@@ -5,21 +5,21 @@ import math
 from dataclasses import replace
 
 from weldnn.compiler.lowering import Lowering, lowers
-from weldnn.compiler.placement import LANES
+from weldnn.compiler.placement import CHANNEL_MULTIPLE
 from weldnn.compiler.rules.pooling import pixel_epilogue
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv, MatMul
 from weldnn.graph.ops.fused import ConvSum
 from weldnn.graph.window import Window
-from weldnn.kernels.access import Epilogue, Frame, Reader
-from weldnn.kernels.conv import Convolution
-from weldnn.kernels.conv_problem import ConvProblem, Operand
-from weldnn.kernels.depthwise import Depthwise
-from weldnn.kernels.layout import Layout, Mode, channels_last, coalesce
-from weldnn.kernels.matmul import MatrixProduct
-from weldnn.kernels.tensor import Tensor, size_of
+from weldnn.kernels.common.access import Epilogue, Frame, Reader
+from weldnn.kernels.common.layout import Layout, Mode, channels_last, coalesce
+from weldnn.kernels.common.tensor import Tensor, size_of
+from weldnn.kernels.conv.depthwise import Depthwise
+from weldnn.kernels.conv.implicit_gemm import Convolution
+from weldnn.kernels.conv.problem import ConvProblem, Operand
+from weldnn.kernels.matmul.batched import MatrixProduct
 
-STEM_LANES = 4
+STEM_CHANNELS = 4
 
 
 def _epilogue(low: Lowering, op: Conv, padded: bool) -> Epilogue:
@@ -38,16 +38,16 @@ def _filters(low: Lowering, w: Value, element: str, channels: int) -> Tensor:
 
 def _stem(low: Lowering, op: Conv, x: Value, w: Value, element: str) -> Operand:
     """A picture's few channels are padded to four. At an even stride two pixels then pass as one, for 16-byte loads."""
-    window, pixels = op.window, low.arranged(x, channels_last(x.rank), element, STEM_LANES)
+    window, pixels = op.window, low.arranged(x, channels_last(x.rank), element, STEM_CHANNELS)
     even = x.shape[-1] % 2 == window.strides[-1] % 2 == 0 and window.dilations[-1] == 1
     if not (even and w.constant and window.size[-1] > 1 and size_of(element) == 2):
-        return Operand(pixels, _filters(low, w, element, STEM_LANES), window)
+        return Operand(pixels, _filters(low, w, element, STEM_CHANNELS), window)
     b, (before, after) = low.constants, window.pads[-1]
     taps = (before % 2 + window.size[-1] + 1) // 2
-    pads = [(0, 0), (0, STEM_LANES - x.shape[1]), *[(0, 0)] * (w.rank - 3)]
+    pads = [(0, 0), (0, STEM_CHANNELS - x.shape[1]), *[(0, 0)] * (w.rank - 3)]
     w = b.pad(b.wrap(w.constant), [*pads, (before % 2, 2 * taps - window.size[-1] - before % 2)])
     w = b.transpose(b.reshape(w, (*w.shape[:-1], taps, 2)), (0, w.rank, *range(1, w.rank)))
-    w = b.reshape(w, (w.shape[0], LANES, *w.shape[3:]))
+    w = b.reshape(w, (w.shape[0], CHANNEL_MULTIPLE, *w.shape[3:]))
     pairs, stride, before = x.shape[-1] // 2, window.strides[-1] // 2, (before + 1) // 2
     after = (window.output(x.shape[2:])[-1] - 1) * stride + taps - pairs - before
     window = replace(
@@ -57,14 +57,14 @@ def _stem(low: Lowering, op: Conv, x: Value, w: Value, element: str) -> Operand:
         pads=(*window.pads[:-1], (before, max(after, 0))),
         overhang=(*window.overhang[:-1], min(after, 0)),
     )
-    layout = Layout.dense((x.shape[0], LANES, *x.shape[2:-1], pairs), channels_last(x.rank))
-    return Operand(replace(pixels, layout=layout, lanes=0), _filters(low, w, element, LANES), window)
+    layout = Layout.dense((x.shape[0], CHANNEL_MULTIPLE, *x.shape[2:-1], pairs), channels_last(x.rank))
+    return Operand(replace(pixels, layout=layout, padded_to=0), _filters(low, w, element, CHANNEL_MULTIPLE), window)
 
 
 def _operand(low: Lowering, op: Conv, x: Value, w: Value, element: str) -> Operand:
     if op.groups > 1:
         return Operand(low.channels_last(x, element), _filters(low, w, element, 0), op.window)
-    if x.shape[1] <= STEM_LANES:
+    if x.shape[1] <= STEM_CHANNELS:
         return _stem(low, op, x, w, element)
     # Narrower loads cost less than a copy would, unless each is repeated for many taps.
     pixels = low.channels_last(x, element, least=2 if op.window.taps == 1 else 4)

@@ -1,4 +1,4 @@
-"""Cutting boxes out of feature maps."""
+"""RoiCrop boxes out of feature maps."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""What all families share: tensors, calls, epilogues and intrinsics."""

@@ -1,0 +1,135 @@
+"""How kernels read operands of any layout and apply epilogues.
+
+A kernel works on a two-dimensional tile: row indices `m` of shape (rows, 1) and column indices `c` of shape
+(1, columns), with a mask for each. A `Frame` says which axes those count through. From it `codegen` writes the
+functions that `read`, `fetch` and `finish` call.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from weldnn.graph.ops.fused import Step
+from weldnn.graph.types import Array, Shape
+from weldnn.kernels.common.layout import Layout, Modes
+from weldnn.kernels.common.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Frame:
+    shape: Shape
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    split: Shape | None = None
+    """If given, tensors are reshaped to this, and the rows and columns name its axes."""
+
+    @classmethod
+    def of(cls, shape: Shape, order: tuple[int, ...]) -> Frame:
+        """The innermost axis as columns, and the others as rows."""
+        return cls(shape, order[:-1], order[-1:])
+
+    @property
+    def height(self) -> int:
+        return math.prod((self.split or self.shape)[axis] for axis in self.rows)
+
+    @property
+    def width(self) -> int:
+        return math.prod((self.split or self.shape)[axis] for axis in self.columns)
+
+    @property
+    def by_channel(self) -> bool:
+        """Whether the columns are the channels, so that a tile can cover a tensor's padding."""
+        return self.columns == (1,) and self.split is None
+
+    def modes(self, layout: Layout) -> tuple[Modes, Modes]:
+        whole = layout.broadcast(self.shape)
+        split = whole.reshape(self.split) if self.split else whole
+        assert split is not None
+        return split.modes(self.rows), split.modes(self.columns)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """An argument for `read`."""
+
+    tensor: Tensor
+    frame: Frame
+    again: bool = False
+    """Whether it is soon read again, and so is the last to leave the L2 cache."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """An argument for `store`, or for `fetch` and `finish`: steps on a kernel's values, and where results go."""
+
+    frame: Frame
+    values: int
+    """How many the kernel gives. Registers are numbered through those, the operands and the steps' results."""
+    operands: tuple[Tensor | Array, ...]
+    """An array is one number, which is compiled in."""
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[int, Tensor], ...]
+    """A register and where it goes."""
+    streaming: bool = False
+    """Whether tensors of the frame's shape, once read or written, are the first to leave the L2 cache."""
+    approx: bool = False
+    """Whether quicker functions, good to half precision, may stand in for the accurate ones."""
+
+    @property
+    def width(self) -> int:
+        """The columns that the kernel must cover: padding is filled with zeros."""
+        return max(self.frame.width, *(tensor.padded_to for _, tensor in self.outputs))
+
+    @property
+    def scatters(self) -> bool:
+        """Whether neighbouring columns are stored apart, so that a thread may hold an address for each value."""
+        columns = (self.frame.modes(tensor.layout)[1] for _, tensor in self.outputs)
+        return any(modes and modes[-1].stride != 1 for modes in columns)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.outputs] + [x for x in self.operands if isinstance(x, Tensor)]
+
+
+@triton.jit
+def read(reader: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """A whole tile as it is stored, with zeros where masked."""
+    return reader[0](reader, m, c, rows, columns)
+
+
+@triton.jit
+def filled(pointer: tl.tensor, VALUE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+    """A tile of one value, in the type that a tensor's elements are computed in. A reader's pointer is its item 1."""
+    return tl.full((BM, BN), VALUE, tl.float32 if pointer.dtype.element_ty.is_floating() else pointer.dtype.element_ty)
+
+
+@triton.jit
+def fetch(out: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """Loads an epilogue's operands."""
+    return out[0](out, m, c, rows, columns)
+
+
+@triton.jit
+def finish(
+    out: tl.tuple, values: tl.tuple, operands: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    """Applies an epilogue to the kernel's values, floats being float32, and stores the results."""
+    out[1](out, values, operands, m, c, rows, columns)
+
+
+@triton.jit
+def store(out: tl.tuple, values: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> None:
+    out[1](out, values, out[0](out, m, c, rows, columns), m, c, rows, columns)
+
+
+@triton.jit
+def tile(index: tl.tensor, height: int, width: int, BM: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
+    """`m`, `c` and their masks for a program's tile, with the columns counting fastest."""
+    across = (width + BN - 1) // BN
+    m = (index // across * BM + tl.arange(0, BM))[:, None]
+    c = (index % across * BN + tl.arange(0, BN))[None, :]
+    return m, c, m < height, c < width

@@ -1,0 +1,142 @@
+"""Writes the Triton source of readers and epilogues."""
+
+import math
+from typing import Any
+
+from weldnn.graph.ops.fused import Step
+from weldnn.graph.ops.pointwise import Cast
+from weldnn.graph.types import Array, DType
+from weldnn.kernels.common import scalar
+from weldnn.kernels.common.access import Epilogue, Frame, Reader
+from weldnn.kernels.common.call import Aligned, Size, Written
+from weldnn.kernels.common.layout import Modes
+from weldnn.kernels.common.tensor import FLOATS, Tensor
+from weldnn.plan.kernel import Generated
+
+HEADER = """\
+import triton
+import triton.language as tl
+from weldnn.kernels.common import scalar
+from weldnn.kernels.common.intrinsics import narrow, widen
+"""
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
+"""Written in place, which compiles faster than a call."""
+
+
+def register_type(dtype: DType) -> str:
+    return {"float16": "tl.float32", "bool": "tl.int1"}.get(dtype.name, f"tl.{dtype}")
+
+
+class Code:
+    """The functions for one argument of a kernel. That argument is `items`: the functions, then what they index."""
+
+    def __init__(self, name: str, what: Reader | Epilogue) -> None:
+        self.source = ""
+        self.items: list[Any] = []
+        if isinstance(what, Reader):
+            self._reader(name, what)
+        else:
+            self._epilogue(name, what)
+
+    def _reader(self, name: str, reader: Reader) -> None:
+        self.items += Generated(f"{name}_read"), reader.tensor
+        rows, columns = self._offsets(reader.tensor, reader.frame)
+        address = f"a[1] + ({rows or '0 * m'}) + ({columns or '0 * c'})"
+        eviction = ", eviction_policy='evict_last'" if reader.again else ""
+        self._function(
+            f"{name}_read(a, m, c, rows, columns)", [f"return tl.load({address}, rows & columns, 0{eviction})"]
+        )
+
+    def _epilogue(self, name: str, epilogue: Epilogue) -> None:
+        self.items += Generated(f"{name}_fetch"), Generated(f"{name}_finish")
+        loads, lines = list[str](), [f"r{index} = values[{index}]" for index in range(epilogue.values)]
+        for operand in epilogue.operands:
+            if isinstance(operand, Tensor):
+                value = _unpacked(f"operands[{len(loads)}]", operand.element)
+                loads.append(self._load(operand, epilogue))
+            else:
+                value = _literal(operand)
+            lines.append(f"r{len(lines)} = {value}")
+        for step in epilogue.steps:
+            lines.append(f"r{len(lines)} = {_step(step, epilogue.approx)}")
+        lines += [self._store(f"r{register}", tensor, epilogue) for register, tensor in epilogue.outputs]
+        self._function(f"{name}_fetch(a, m, c, rows, columns)", [f"return ({', '.join(loads or ['rows'])},)"])
+        self._function(f"{name}_finish(a, values, operands, m, c, rows, columns)", lines)
+
+    def _load(self, tensor: Tensor, epilogue: Epilogue) -> str:
+        rows, columns = self._offsets(tensor, epilogue.frame)
+        terms = [f"({term})" for term in (rows, columns) if term] or ["tl.zeros((1, 1), tl.int32)"]
+        masks = ["rows"] * bool(rows) + [self._column_mask(tensor, epilogue)] * bool(columns)
+        address = " + ".join([self._item(tensor), *terms])
+        return f"tl.load({address}, {' & '.join(masks) or None}{_eviction(tensor, epilogue)})"
+
+    def _store(self, value: str, tensor: Tensor, epilogue: Epilogue) -> str:
+        rows, columns = self._offsets(tensor, epilogue.frame)
+        if tensor.padded_to:
+            columns = "c"
+            value = f"tl.where(c < {self._item(Size(epilogue.frame.width))}, {value}, 0)"
+        if tensor.element in FLOATS:
+            value = f"narrow({value}, {tensor.element!r})"
+        address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + ({columns or '0 * c'})"
+        mask = f"rows & {self._column_mask(tensor, epilogue)}"
+        return f"tl.store({address}, {value}, {mask}{_eviction(tensor, epilogue)})"
+
+    def _column_mask(self, tensor: Tensor, epilogue: Epilogue) -> str:
+        frame = epilogue.frame
+        is_padded = tensor.padded_to and frame.by_channel and len(tensor.shape) == len(frame.shape)
+        width = tensor.padded_to if is_padded else frame.width
+        return "columns" if width >= epilogue.width else f"(columns & (c < {self._item(Aligned(width))}))"
+
+    def _offsets(self, tensor: Tensor, frame: Frame) -> tuple[str, str]:
+        rows, columns = frame.modes(tensor.layout)
+        return self._offset("m", rows), self._offset("c", columns)
+
+    def _offset(self, index: str, modes: Modes) -> str:
+        terms = []
+        for position, (size, stride) in enumerate(modes):
+            if stride:
+                inner = math.prod(mode.size for mode in modes[position + 1 :])
+                term = index if inner == 1 else f"{index} // {self._item(Aligned(inner))}"
+                term += f" % {self._item(Aligned(size))}" if position else ""
+                terms.append(term if stride == 1 else f"{term} * {self._item(Aligned(stride))}")
+        return " + ".join(terms)
+
+    def _item(self, item: Any) -> str:
+        self.items.append(item)
+        return f"a[{len(self.items) - 1}]"
+
+    def _function(self, signature: str, lines: list[str]) -> None:
+        self.source += f"\n@triton.jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _eviction(tensor: Tensor, epilogue: Epilogue) -> str:
+    whole = tensor.nbytes >= epilogue.frame.height * epilogue.frame.width
+    return ", eviction_policy='evict_first'" if epilogue.streaming and whole else ""
+
+
+def _unpacked(loaded: str, element: str) -> str:
+    if element in ("fp16", "bf16"):
+        return f"widen({loaded})"
+    return f"{loaded} != 0" if element == "bool" else loaded
+
+
+def _literal(number: Array) -> str:
+    value = number.item()
+    text = repr(value) if math.isfinite(value) else f"float('{value}')"
+    return f"tl.full((1, 1), {text}, {register_type(number.dtype)})"
+
+
+def _step(step: Step, approx: bool) -> str:
+    operands = [f"r{register}" for register in step.operands]
+    if isinstance(step.op, Cast):
+        if step.op.dtype.kind == "b":
+            return f"{operands[0]} != 0"
+        converted = f"{operands[0]}.to({register_type(step.op.dtype)})"
+        return f"widen(narrow({converted}, 'fp16'))" if step.op.dtype == "float16" else converted
+    function = step.op.function
+    if function in _OPERATORS:
+        return f" {_OPERATORS[function]} ".join(operands)
+    if approx and hasattr(scalar, f"approx_{function}"):
+        function = f"approx_{function}"
+    return f"scalar.{function}({', '.join(operands)})"

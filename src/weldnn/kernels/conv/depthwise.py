@@ -1,0 +1,161 @@
+"""Depthwise convolution. A thread slides down several output rows, so that it loads each input row once for them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weldnn.graph.window import Window
+from weldnn.kernels.common.access import Epilogue, fetch, finish, tile
+from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task, cdiv
+from weldnn.kernels.common.intrinsics import prefetch, program, release, wait, widen
+from weldnn.kernels.common.tensor import Tensor, size_of
+from weldnn.kernels.common.tiles import tile_width, tiles
+from weldnn.kernels.common.window import UNIT_AXIS, check_axes, window_axes
+
+
+class Config(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    run: int
+    """Output rows for each thread."""
+
+
+@triton.jit
+def depthwise(
+    schedule: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    out: tl.tuple,
+    depth: tl.tuple,
+    down: tl.tuple,
+    across: tl.tuple,
+    picture: int,
+    strips: int,
+    width: int,
+    readable: int,
+    tap_pitch: int,
+    kilobytes: int,
+    MULTIPLIER: tl.constexpr,
+    RUN: tl.constexpr,
+    UNROLL: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """A tile's rows are strips of `RUN` pixels, one below the other. `w` is float32, (taps, channels)."""
+    prefetch(schedule, w, kilobytes)
+    strip, c, rows, columns = tile(program(schedule), strips, width, BM, BN)
+    runs = (down.output + RUN - 1) // RUN
+    left, rest = strip % across.output, strip // across.output
+    top, plane = rest % runs * RUN, rest // runs
+    m = (plane * down.output + top) * across.output + left
+    front = plane % depth.output * depth.step - depth.pad
+    first = top * down.step - down.pad
+    left = left * across.step - across.pad
+    start = x + (plane // depth.output * picture + front * depth.pitch + first * down.pitch + left * across.pitch)
+    start += c // MULTIPLIER
+    weights = tl.broadcast_to(w + c, (BM, BN))
+    live = c < readable
+    wait(schedule)
+
+    totals: tl.tuple = ()
+    operands: tl.tuple = ()
+    for row in tl.static_range(RUN):
+        totals = totals + (tl.zeros((BM, BN), tl.float32),)
+        operands = operands + (fetch(out, m + row * across.output, c, rows & (top + row < down.output), columns),)
+    for tap in tl.range(depth.taps * across.taps, loop_unroll_factor=UNROLL):
+        z, s = tap // across.taps, tap % across.taps
+        inside = rows & ((left + s * across.dilation).to(tl.uint32) < across.size)
+        inside &= (front + z * depth.dilation).to(tl.uint32) < depth.size
+        column = start + (z * depth.dilation * depth.pitch + s * across.dilation * across.pitch)
+        pixels: tl.tuple = ()
+        factors: tl.tuple = ()
+        updated: tl.tuple = ()
+        for j in tl.static_range((RUN - 1) * down.step + down.taps):
+            here = inside & ((first + j * down.dilation).to(tl.uint32) < down.size)
+            pixels = pixels + (widen(tl.load(column + j * down.dilation * down.pitch, here & live, 0.0)),)
+        for r in tl.static_range(down.taps):
+            factors = factors + (tl.load(weights + ((z * down.taps + r) * across.taps + s) * tap_pitch, live),)
+        for row in tl.static_range(RUN):
+            total = totals[row]
+            for r in tl.static_range(down.taps):
+                total += pixels[row * down.step + r] * factors[r]
+            updated = updated + (total,)
+        totals = updated
+    release(schedule)
+    for row in tl.static_range(RUN):
+        finish(
+            out, (totals[row],), operands[row], m + row * across.output, c, rows & (top + row < down.output), columns
+        )
+
+
+@dataclass(frozen=True)
+class Depthwise(Task[Config]):
+    x: Tensor
+    w: Tensor
+    """(1, filters, ...), channels last."""
+    window: Window
+    out: Epilogue
+
+    def check_limits(self) -> None:
+        check_axes(self.window, self.x.shape[2:])
+
+    def _strips(self, run: int) -> int:
+        height = (1, *self.window.output(self.x.shape[2:]))[-2]
+        return self.out.frame.height // height * cdiv(height, run)
+
+    def configs(self, target: Target) -> Sequence[Config]:
+        width, output = self.out.width, (1, *self.window.output(self.x.shape[2:]))
+        slides = len(output) > 2 and self.window.dilations[-2] == 1 and self.window.size[-2] > self.window.strides[-2]
+        runs = [
+            run for run in (4, 2, 7, 8, 1) if run == 1 or (slides and cdiv(output[-2], run) * run <= 1.15 * output[-2])
+        ]
+        if target.interpreted:
+            return [Config(*tiles(self._strips(runs[0]), width, target)[0], runs[0])]
+        configs, sums = [], 16 if self.out.scatters and target.arch != 90 else 32  # More would spill.
+        for run in runs:
+            for warps, vector, widest in (4, 16 // size_of(self.x.element), 64), (4, 4, 64), (2, 4, 32), (4, 2, 64):
+                columns = tile_width(width, widest)
+                if columns > 16 and width % columns and width % 16 == 0:
+                    columns = math.gcd(width, columns)
+                if run * vector <= sums:
+                    configs.append(Config(32 * warps * vector // columns, columns, warps, run))
+
+        def programs(config: Config) -> int:
+            return cdiv(self._strips(config.run), config.rows) * cdiv(width, config.columns)
+
+        ample = [config for config in configs if programs(config) >= 2 * target.sms]
+        return list(dict.fromkeys(ample[:10] if len(ample) > 5 else ample + sorted(configs, key=programs)[:-7:-1]))
+
+    def call(self, config: Config) -> Call:
+        x, width, strips = self.x, self.out.width, self._strips(config.run)
+        depth, down, across = (UNIT_AXIS, UNIT_AXIS, *window_axes(self.window, x.shape[2:], x.layout.strides[2:]))[-3:]
+        multiplier = self.w.shape[1] // x.shape[1]
+        arguments = {
+            "x": x,
+            "w": self.w,
+            "out": self.out,
+            "depth": depth,
+            "down": down,
+            "across": across,
+            "picture": Aligned(x.layout.strides[0]),
+            "strips": Size(strips),
+            "width": Aligned(width),
+            "readable": Aligned(min(x.width * multiplier, self.w.width)),
+            "tap_pitch": Aligned(self.w.width),
+            "kilobytes": Size(self.w.storage.nbytes >> 10 if self.w.storage.kind == "constant" else 0),
+            "MULTIPLIER": multiplier,
+            "RUN": config.run,
+            "UNROLL": across.taps if self.window.taps <= 27 else 1,
+            "BM": config.rows,
+            "BN": config.columns,
+        }
+        return Call(depthwise, (cdiv(strips, config.rows) * cdiv(width, config.columns),), arguments, config.warps)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.out.frame.height * self.out.frame.width * self.window.taps

@@ -1,0 +1,91 @@
+"""A convolution as its kernels see it, and the ways to run one."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from weldnn.graph.window import Window
+from weldnn.kernels.common.access import Epilogue
+from weldnn.kernels.common.layout import channels_last
+from weldnn.kernels.common.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input with its weights. Both have their channels innermost; the weights are dense."""
+
+    x: Tensor
+    w: Tensor
+    window: Window
+
+    @cached_property
+    def channels(self) -> int:
+        """Of one group, with their padding."""
+        return self.w.width
+
+    @cached_property
+    def depth(self) -> int:
+        return self.window.taps * self.channels
+
+    @property
+    def kilobytes(self) -> int:
+        """How much of the weights can be fetched ahead."""
+        return self.w.storage.nbytes >> 10 if self.w.storage.kind == "constant" else 0
+
+    @cached_property
+    def pixel_pitch(self) -> int | None:
+        """The stride between pixels, if the input is simply a matrix of them."""
+        window, layout = self.window, self.x.layout
+        modes = layout.modes(channels_last(len(layout.axes))[:-1])
+        if window.taps > 1 or max(window.strides) > 1 or any(map(any, window.pads)) or len(modes) > 1:
+            return None
+        return modes[0].stride if modes else self.channels
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    operands: tuple[Operand, ...]
+    """Their products are summed."""
+    out: Epilogue
+    groups: int
+    element: str
+    flops: int
+
+    @cached_property
+    def pixels(self) -> int:
+        return self.out.frame.height
+
+    @cached_property
+    def filters(self) -> int:
+        """Of one group."""
+        return self.out.frame.width // self.groups
+
+    @cached_property
+    def width(self) -> int:
+        """The columns of one group: its filters, and the output's padding."""
+        return self.out.width // self.groups
+
+    @cached_property
+    def stores_along_pixels(self) -> bool:
+        rows = [self.out.frame.modes(tensor.layout)[0] for _, tensor in self.out.outputs]
+        return any(modes and modes[-1].stride == 1 for modes in rows)
+
+
+class ConvConfig(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    split_k: int = 1
+    """Programs that share one tile's depth. The last to finish adds up their parts, in a fixed order."""
+    early: bool = False
+    """Load the epilogue's operands before the main loop, which hides their latency and costs registers."""
+    swap_ab: bool = False
+    """Multiply filters by pixels. The second operand may be the wider one, so this suits few filters."""
+    cached: bool = False
+    """Load through the L1 cache, where the taps of neighbouring pixels find each other's data."""
+    box: tuple[int, ...] = ()
+    """With TMA: a tile's pictures, and its pixels along each axis."""
+    persistent: int = 0
+    """With TMA: this many programs loop over all the tiles."""

@@ -1,0 +1,282 @@
+"""Which configurations of a convolution are worth timing, and which to take untimed."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from weldnn.kernels.common.call import Target, cdiv, power_of_two
+from weldnn.kernels.common.tensor import Tensor, size_of
+from weldnn.kernels.conv import tma
+from weldnn.kernels.conv.problem import ConvConfig, ConvProblem
+
+_Tile = tuple[int, int, int, int, int]
+"""Rows, columns, bytes of depth, warps and stages."""
+
+_UNTUNED_TILES: list[_Tile] = [(64, 32, 256, 4, 4), (64, 64, 128, 4, 4), (128, 128, 128, 4, 3)]
+_UNTUNED_TMA_TILES: list[_Tile] = [(32, 64, 256, 4, 4), (128, 64, 256, 4, 4), (128, 128, 128, 4, 3)]
+"""Few, so that a new input size finds its kernels compiled."""
+
+_TILES: list[_Tile] = [
+    *_UNTUNED_TILES,
+    (16, 32, 512, 4, 4),
+    (16, 64, 256, 4, 4),
+    (32, 32, 256, 4, 4),
+    (64, 16, 256, 4, 5),
+    (64, 64, 256, 4, 4),
+    (64, 128, 128, 4, 4),
+    (128, 16, 128, 4, 3),
+    (128, 32, 128, 4, 3),
+    (128, 64, 128, 4, 3),
+    (128, 64, 128, 8, 5),
+    (128, 128, 128, 8, 3),
+    (128, 128, 128, 8, 5),
+    (256, 64, 128, 4, 3),
+    (128, 256, 128, 8, 4),
+    (256, 128, 128, 8, 4),
+]
+
+_TMA_TILES: list[_Tile] = [
+    *(tile for tile in _TILES if tile[0] >= 64),
+    (16, 64, 512, 4, 4),
+    (32, 64, 256, 4, 4),
+    (32, 64, 512, 4, 4),
+    (64, 16, 512, 4, 4),
+    (64, 32, 512, 4, 4),
+    (64, 64, 128, 4, 7),
+    (64, 64, 256, 4, 6),
+    (64, 64, 512, 4, 3),
+    (64, 128, 128, 8, 6),
+    (64, 128, 256, 8, 4),
+    (128, 64, 128, 4, 6),
+    (128, 64, 256, 4, 4),
+    (128, 128, 128, 4, 5),
+    (128, 128, 256, 8, 3),
+    (48, 64, 512, 4, 3),
+    (96, 64, 256, 4, 4),
+    (96, 128, 256, 8, 4),
+    (48, 64, 256, 4, 4),
+    (80, 64, 256, 4, 4),
+    (80, 128, 128, 4, 4),
+    (96, 64, 128, 4, 4),
+    (96, 128, 128, 4, 4),
+    (96, 128, 128, 8, 5),
+    (96, 256, 128, 8, 4),
+    (160, 64, 128, 4, 4),
+    (160, 128, 128, 4, 3),
+    (160, 128, 128, 8, 5),
+    (160, 256, 128, 8, 4),
+    (192, 64, 128, 4, 3),
+    (192, 128, 128, 8, 5),
+    (320, 64, 128, 4, 4),
+    (320, 128, 128, 8, 4),
+]
+
+_FMA_TILES: list[_Tile] = [(32, 32, 32, 4, 2), (64, 32, 32, 4, 2), (64, 64, 32, 4, 2), (128, 64, 32, 8, 2)]
+"""Without tensor cores, tuned or not."""
+
+_REGISTERS = 200
+"""Of a thread's 255, the most that `_registers` may count for an untuned tile. The rest go to what it leaves out."""
+
+RANKED = 12
+"""How many of the estimate's best are timed. On the benchmark's layers, all the others together gain under 1%."""
+
+
+def _shared_bytes(problem: ConvProblem, config: ConvConfig) -> int:
+    stages = config.stages + 2 * (problem.element == "fp32")  # Its operands are split in two on the way.
+    return (config.rows + config.columns) * config.depth * size_of(problem.element) * stages
+
+
+def _steps(problem: ConvProblem, config: ConvConfig) -> int:
+    if config.box:
+        return sum(
+            cdiv(operand.window.taps * cdiv(operand.channels, config.depth), config.split_k)
+            for operand in problem.operands
+        )
+    return sum(cdiv(operand.depth, config.depth * config.split_k) for operand in problem.operands)
+
+
+def _programs(problem: ConvProblem, config: ConvConfig) -> int:
+    down = math.prod(map(cdiv, tma.sizes(problem), config.box)) if config.box else cdiv(problem.pixels, config.rows)
+    return down * cdiv(problem.width, config.columns) * problem.groups * config.split_k
+
+
+def _together(problem: ConvProblem, config: ConvConfig, target: Target) -> int:
+    """How many programs fit on one SM."""
+    registers = 32 * config.warps * 56 + config.rows * config.columns * (1.2 + 0.5 * config.early)
+    fitting = min(target.shared_memory // _shared_bytes(problem, config), int(65536 // registers))
+    return config.persistent // target.sms or max(1, fitting)
+
+
+def _registers(problem: ConvProblem, config: ConvConfig) -> float:
+    """What a thread holds during the main loop, where the tensor cores take their operands from registers."""
+    size, threads = size_of(problem.element), 32 * config.warps
+    sums = config.rows * config.columns / threads
+    side = math.sqrt(32 * sums)  # Of a warp's part of the tile.
+    fragments = 2 * side * config.depth * size / (4 * 32)
+    copied = min(math.gcd(operand.channels * size, 16) for operand in problem.operands)
+    addresses = 3 * (config.rows + config.columns) * config.depth * size / (copied * threads)
+    early = sum(sums * size_of(x.element) / 4 for x in _residuals(problem)) if config.early else 0
+    return (sums + fragments) * (2 if problem.element == "fp32" else 1) + addresses + early
+
+
+def _residuals(problem: ConvProblem) -> list[Tensor]:
+    return [x for x in problem.out.operands if isinstance(x, Tensor) and x.shape == problem.out.frame.shape]
+
+
+def _within_registers(problem: ConvProblem, config: ConvConfig) -> ConvConfig | None:
+    """The tile, or a leaner form of it, that should not spill."""
+    sums = 32 if problem.out.scatters else 64
+    config = config._replace(warps=max(config.warps, config.rows * config.columns // (32 * sums)))
+    if config.warps > 8:
+        return None
+    depths = (depth for depth in (config.depth, config.depth // 2, config.depth // 4) if depth >= 16)
+    forms = (config._replace(depth=depth, early=early) for depth in depths for early in (config.early, False))
+    return next((form for form in forms if _registers(problem, form) <= _REGISTERS), None)
+
+
+def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float:
+    """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
+    rows, area, steps = config.rows, config.rows * config.columns, _steps(problem, config)
+    if config.box:  # A narrow part is bound by reading the filters again from shared memory.
+        rows = sum(max(part.pixels, 32 + part.pixels // 2) for part in tma.parts_of(config.box))
+    elif rows < 64 and target.tensor_cores:  # It takes the older, slower instructions.
+        rows *= 7
+    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) if target.tensor_cores else 40
+    compute = rows * config.columns * config.depth * passes / 4.2e6
+    load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (2.2e5 if config.box else 1.2e5)
+    each = cdiv(_programs(problem, config), target.sms)
+    busy = each * (steps * math.hypot(compute, load) + area / 9900)
+    latency = (1.35 if config.persistent else 1.9) + steps * 0.1 / (config.stages - 1)
+    merging = 2 + config.split_k * area / 2e4 if config.split_k > 1 else 0
+    return busy + cdiv(each, _together(problem, config, target)) * latency + merging + 0.35 * bool(config.box)
+
+
+def _fitted(problem: ConvProblem, target: Target, tiles: Sequence[_Tile], deepest: int) -> Iterator[ConvConfig]:
+    """The tiles cut down to the problem and the GPU. A step takes no more than `deepest`."""
+    size, whole = size_of(problem.element), max(operand.depth for operand in problem.operands)
+    for rows, columns, depth_bytes, warps, stages in tiles:
+        if problem.element == "fp32" and rows * columns > 32 * warps * 64:  # It needs two accumulators.
+            warps *= 2
+        if warps > 8 or rows > max(64, power_of_two(problem.pixels)):
+            continue
+        columns = min(columns, max(16, power_of_two(problem.width)))
+        depth = max(16, min(depth_bytes // size, power_of_two(deepest)))
+        early = rows * columns <= 2048 * warps or (whole <= 256 and rows * columns <= 4096 * warps)
+        config = ConvConfig(rows, columns, depth, warps, min(stages, cdiv(whole, depth) + 1), early=early)
+        while _shared_bytes(problem, config) > target.shared_memory and config.stages > 2:
+            config = config._replace(stages=config.stages - 1)
+        if _shared_bytes(problem, config) <= target.shared_memory:
+            yield config
+
+
+def _splits(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
+    room = min(target.sms // _programs(problem, config), _steps(problem, config) // 2, 16)
+    return (config._replace(split_k=split_k) for split_k in {room, room // 2, room // 4} if split_k > 1)
+
+
+def _pointer_configs(
+    problem: ConvProblem, target: Target, tiles: Sequence[_Tile], lean: bool = False
+) -> Iterator[ConvConfig]:
+    tiles = tiles if target.tensor_cores else _FMA_TILES
+    for tile in _fitted(problem, target, tiles, max(operand.depth for operand in problem.operands)):
+        if config := _within_registers(problem, tile) if lean else tile:
+            yield config
+            yield from _splits(problem, config, target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """The box of this many pixels that wastes least, and among those is nearest to 16 along the inner axis."""
+    power = rows & -rows
+    powers = [1 << bits for bits in range(power.bit_length())]
+    outer = (box for box in itertools.product(powers, repeat=len(sizes) - 1) if math.prod(box) <= power)
+    even = ((*box, power // math.prod(box)) for box in outer)
+    boxes = ((*box[:i], box[i] * rows // power, *box[i + 1 :]) for box in even for i in range(len(sizes)))
+    return min(boxes, key=lambda box: (math.prod(map(cdiv, sizes, box)), abs(box[-1] - 16), box))
+
+
+def _usual_box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """A box that depends little on the picture's size."""
+    if len(sizes) < 3:
+        return (*[1] * (len(sizes) - 1), rows)
+    outer = 2 if rows > 64 and sizes[-3] > 1 else 1
+    height = min(8, rows // 8)
+    return (*[1] * (len(sizes) - 3), outer, height, rows // (outer * height))
+
+
+def _tma_configs(
+    problem: ConvProblem, target: Target, tiles: Sequence[_Tile], box_of: Callable[..., tuple[int, ...]]
+) -> Iterator[ConvConfig]:
+    if target.arch < 90 or not tma.suits(problem):
+        return
+    sizes = tma.sizes(problem)
+    for tile in _fitted(problem, target, tiles, max(operand.channels for operand in problem.operands)):
+        even = tile.rows == power_of_two(tile.rows)
+        # The first operand of a product has 64 rows at least, and cannot be a box of several axes.
+        config = tile._replace(box=box_of(sizes, tile.rows), swap_ab=len(sizes) > 1 or tile.rows < 64 or not even)
+        if (config.swap_ab and config.columns < 64) or not tma.fits(problem, config.box):
+            continue
+        yield config
+        if even:  # In a loop over tiles, the assembler makes two products a step wait for each other.
+            yield from _splits(problem, config, target)
+            yield from _persistent_configs(problem, config, target)
+
+
+def _persistent_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
+    if len(problem.operands) > 1 or _programs(problem, config) <= 2 * target.sms:
+        return
+    # A residual that is loaded early is held once for each stage, and spills.
+    looped = config._replace(stages=max(config.stages, 3), early=config.early and not _residuals(problem))
+    area, shared = config.rows * config.columns, _shared_bytes(problem, looped)
+    if together := min(target.shared_memory // (shared + 2 * area), 1 + (area <= 8192)):
+        yield looped._replace(persistent=together * target.sms)
+    if together < 2 <= target.shared_memory // (shared + area) and looped.warps == 4:
+        yield looped._replace(persistent=2 * target.sms, early=False)  # One stores while the other multiplies.
+
+
+def _overlaps(problem: ConvProblem) -> bool:
+    window = problem.operands[0].window
+    return window.taps > math.prod(window.strides) and problem.operands[0].channels <= 64
+
+
+def _untuned_configs(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+    # The tiles are sized for sm_90, whose tensor cores read their operands from shared memory.
+    configs = list(_pointer_configs(problem, target, _UNTUNED_TILES, lean=target.arch != 90))
+    deep = problem.operands[0].window.taps > 1 or problem.operands[0].channels >= 256
+    if deep and target.arch == 90:  # Other generations' use of TMA is left to the tuner, which checks it.
+        configs += [c for c in _tma_configs(problem, target, _UNTUNED_TMA_TILES, _usual_box) if not c.persistent]
+    return configs
+
+
+def untuned(problem: ConvProblem, target: Target) -> ConvConfig:
+    if target.interpreted:
+        depth = max(operand.depth for operand in problem.operands)
+        rows, columns, depth = (min(max(power_of_two(n), 16), 512) for n in (problem.pixels, problem.width, depth))
+        return ConvConfig(rows, columns, depth, 4, 1)
+    # Near ties go to TMA, which the estimate underrates.
+    return min(
+        _untuned_configs(problem, target), key=lambda c: (_estimate(problem, c, target) * (0.9 if c.box else 1), c)
+    )
+
+
+def usual(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+    """One kernel serves every number of splits. Only small tiles of deep layers are split."""
+    whole = [config for config in _untuned_configs(problem, target) if config.split_k == 1]
+    return whole + [c._replace(split_k=2) for c in whole if c.rows * c.columns <= 4096 and _steps(problem, c) >= 16]
+
+
+def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+    def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
+        return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
+
+    pointers = ranked(list(_pointer_configs(problem, target, _TILES)))
+    boxes = list(_tma_configs(problem, target, _TMA_TILES, _box))
+    best = ranked(pointers + boxes)[:RANKED]
+    variants = [config._replace(early=not config.early) for config in [c for c in best if not c.persistent][:2]]
+    variants += [c._replace(swap_ab=True) for c in pointers[:4] if (c.rows, c.columns, c.split_k) == (128, 64, 1)][:1]
+    if _overlaps(problem):
+        plain = [config for config in pointers if config.split_k == 1][:4]
+        variants += [config._replace(cached=True) for config in plain]
+        variants += [c._replace(cached=True, depth=32, stages=3) for c in plain[:3] if c.depth > 32]
+    return list(dict.fromkeys([untuned(problem, target), *best, *pointers[:2], *variants]))

@@ -1,0 +1,1 @@
+"""Top-k, NMS and regions of interest."""
