@@ -20,6 +20,7 @@ import weldnn
 from benchmarks.networks import recipe_of
 from benchmarks.ours import graph_of, median_seconds
 from weldnn import dnn
+from weldnn.net.measuring import program_for
 from weldnn.runtime.gpu import Gpu, check
 
 FIRST_ANSWER = """
@@ -130,9 +131,9 @@ def call():
     """`Net.run` against the bare driver calls that it cannot do without."""
     recipe = recipe_of("resnet50", 1)
     with weldnn.load(graph_of(recipe), device="cuda", precision="fp16") as net:
-        (x,), program = recipe.inputs, net._program({"x0": recipe.inputs[0]})
+        (x,), program = recipe.inputs, program_for(net, {"x0": recipe.inputs[0]})
         whole = median_seconds(lambda: net.run(x), 2000)
-        stream, (staged,), host = program._stream.handle, program._staged, program._upload.address
+        stream, (staged,), host = program.stream.handle, program._staged, program._upload.address
         inlet, outlet = program._blocks["input"], program._blocks["output"]
 
         def bare():

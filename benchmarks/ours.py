@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 import weldnn
+from weldnn.net.measuring import program_for
 
 
 def graph_of(recipe, channels_last=False):
@@ -92,11 +93,11 @@ def _measure(case, recipe, channels_last):
     figures = {}
     if not case.is_operator:
         with weldnn.load(graph, device="cuda", precision=case.precision) as net:
-            figures["untuned"] = net._program(feeds).gpu_seconds(feeds, runs=50)
+            figures["untuned"] = program_for(net, feeds).gpu_seconds(feeds, runs=50)
     start = time.perf_counter()
     with weldnn.load(graph, device="cuda", precision=case.precision, tune=True) as net:
         figures["tuning"] = time.perf_counter() - start
-        program, outputs = net._program(feeds), list(net.run(feeds).values())
+        program, outputs = program_for(net, feeds), list(net.run(feeds).values())
         plan = program.plan
         figures |= {
             "seconds": program.gpu_seconds(feeds, runs=100),

@@ -17,6 +17,7 @@ import weldnn
 from benchmarks.networks import recipe_of
 from benchmarks.ours import graph_of
 from weldnn import formats
+from weldnn.net.measuring import program_for
 from weldnn.vision import Classifier, Detector, Preprocessing
 
 CANDIDATES = 500
@@ -51,7 +52,7 @@ def gpu_parts(pipeline, stack, runs):
     front, given = pipeline._fronts[False], {"pictures": stack}
     steps = []
     for title, net, feeds in ("preprocessing", front, given), ("network and results", pipeline._net, front.run(given)):
-        program = net._program(feeds)
+        program = program_for(net, feeds)
         print(f"  {title}, on the GPU alone: {program.gpu_seconds(feeds, runs) * 1e3:.3f} ms")
         for launch, (names, seconds) in zip(program.plan.launches, program.profile(feeds), strict=True):
             if any(name.startswith(("preprocessing", "results", "yolo_")) for name in names):
@@ -107,7 +108,7 @@ def batches(size, runs, settings):
         host_parts(source, runs // 10 + 1)
         if classifier.device.startswith("cuda"):
             with weldnn.load(graph, **settings) as net:
-                alone = net._program(feeds).gpu_seconds(feeds, runs)
+                alone = program_for(net, feeds).gpu_seconds(feeds, runs)
             print(
                 f"  the network alone on the GPU: {size / alone:,.0f} pictures/s, so the share is {alone / whole:.1%}"
             )

@@ -11,11 +11,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from benchmarks.cases import GROUPS, Case
 from benchmarks.ours import feeds_of, graph_of
-from weldnn.compiler import build, planner, triton_internals
-from weldnn.compiler.backend import Options
+from weldnn.compiler import planner
+from weldnn.graph.options import Options
 from weldnn.graph.trace import specialize
 from weldnn.kernels.common.call import Target
 from weldnn.plan.cards import CARDS
+from weldnn.toolchain import build, triton_internals
 
 
 def untuned_kernels(graph, precision, arch):

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from weldnn.compiler.backend import Options, open_backend
+from weldnn.devices.opening import open_device
 from weldnn.errors import InputError, ModelError, WeldnnError
 from weldnn.formats.onnx import read
 from weldnn.formats.onnx.table import NEWEST_OPSET
+from weldnn.graph.options import Options
 from weldnn.net import Net, load
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -76,7 +77,7 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool
 
 def supports_device(device: str) -> bool:
     try:
-        open_backend(device.lower(), Options("fp32", frozenset()))
+        open_device(device.lower(), Options("fp32", frozenset()))
     except WeldnnError:
         return False
     return True

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.onnx.models import parse
+from tests.formats.onnx.models import parse
 from weldnn.cli import main
 
 MODELS = {

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 import weldnn
-from tests.onnx.models import parse
-from weldnn import comparison
-from weldnn.compiler.backend import Options
-from weldnn.compiler.interpret import InterpretedProgram
+from tests.formats.onnx.models import parse
+from weldnn.devices.interpret import InterpretedProgram
+from weldnn.graph.options import Options
+from weldnn.net import comparison
 
 LOUD = """g (float[1,2,4,4] x) => (float[1,1,4,4] y)
     <float[2,2,1,1] mix = {1, 1, 1, -1}, float[2,2,1,1] up = {9000, 0, 0, 9000}, float[1,2,1,1] down = {0.001, 0.002}> {

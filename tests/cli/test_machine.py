@@ -8,8 +8,8 @@ import pytest
 from cuda.bindings import driver
 
 import weldnn
-from weldnn.compiler import cache
 from weldnn.runtime import gpu
+from weldnn.toolchain import cache
 
 OK = driver.CUresult.CUDA_SUCCESS
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.formats.darknet.files import cfg
+
 DEFINITION = """
 [net]
 width=8
@@ -63,6 +65,15 @@ def test_a_dump_has_every_stage_and_replaces_an_earlier_one(command):
     assert kernel.name in Path("dump/launches.txt").read_text()
     assert command("inspect pair.onnx --dump dump").status == 0
     assert not kernel.exists()
+
+
+def test_a_dump_shows_each_tensors_precision(command):
+    Path("net.cfg").write_bytes(cfg("[convolutional] filters=8 size=3 activation=leaky " * 2))
+    assert command("inspect net.cfg --precision bf16 --dump dump").status == 0
+    (path,) = Path("dump").glob("graph-*-precision.txt")
+    first, last = (line for line in path.read_text().splitlines() if "= conv" in line)
+    assert (" as bf16 =" in first, " in bf16" in first) == (True, True)
+    assert (" as " in last, " in bf16" in last) == (False, True)
 
 
 def test_a_dump_leaves_other_files_alone(command):

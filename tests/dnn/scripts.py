@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from tests.darknet.files import cfg, noise, seeded_weights
+from tests.formats.darknet.files import cfg, noise, seeded_weights
 
 
 def imread(data, name, mode="RGB"):

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.darknet.files import opencv4
+from tests.formats.darknet.files import opencv4
 from weldnn import InputError, dnn
 
 SIZES = [(0, 0), (40, 30), (20, 15), (80, 60), (33, 71), (7, 5), (1, 1), (416, 416)]

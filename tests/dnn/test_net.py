@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import weldnn
-from tests.darknet.files import cfg, noise, opencv4, seeded_weights
 from tests.dnn import scripts
-from tests.onnx.models import one_node, parse
+from tests.formats.darknet.files import cfg, noise, opencv4, seeded_weights
+from tests.formats.onnx.models import one_node, parse
 from weldnn import DeviceError, InputError, ModelError, dnn
 from weldnn.dnn import _runner, _targets
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.darknet.files import opencv4
 from tests.dnn import scripts
+from tests.formats.darknet.files import opencv4
 from weldnn import dnn
 
 

@@ -11,9 +11,9 @@ import typer
 from PIL import Image
 
 import weldnn
-from tests.darknet.files import cfg, seeded_weights
-from tests.onnx.models import parse
-from tests.vision.conftest import MODELS as PICTURE_MODELS
+from tests.formats.darknet.files import cfg, seeded_weights
+from tests.formats.onnx.models import parse
+from tests.jobs.conftest import MODELS as PICTURE_MODELS
 from weldnn import cli
 from weldnn.graph.activations import ACTIVATIONS
 from weldnn.graph.scalar import FUNCTIONS

@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 from tests.stand_in.memory import need
-from tests.stand_in.product import ELEMENT_BYTES, Binary, Group, Variable, interpret, interpreting
+from tests.stand_in.product import ELEMENTS, Binary, Group, Variable, interpret, interpreting
 
 FAULTY_BIT = 1 << 64 + 21
 """Of a tensor map. Drivers up to CUDA 13.1 may set it for a tensor under 128 KiB, for which it is wrong."""
@@ -30,13 +30,13 @@ class TensorMap(NamedTuple):
 
     @property
     def is_small(self):
-        strides = ELEMENT_BYTES[self.element], *self.strides
+        strides = ELEMENTS[self.element].size, *self.strides
         return sum((n - 1) * stride for n, stride in zip(self.shape, strides, strict=True)) < 128 << 10
 
     def check(self):
         need(len(self.shape) <= 5 and all(0 < n <= 1 << 32 for n in self.shape), f"{self} has a bad shape")
         need(all(n % 16 == 0 for n in (self.address, *self.strides)), f"{self} is not aligned")
-        need(max(self.box) <= 256 and self.box[0] * ELEMENT_BYTES[self.element] % 16 == 0, f"{self} has a bad box")
+        need(max(self.box) <= 256 and self.box[0] * ELEMENTS[self.element].size % 16 == 0, f"{self} has a bad box")
         need(all(1 <= step <= 8 for step in self.steps), f"{self} has bad steps")
 
 
@@ -89,7 +89,7 @@ class Node:
                 shape, strides, steps = [take("<i") for _ in box], [take("<q") for _ in box], map.steps[::-1]
                 described = map.element, map.shape[::-1], map.strides[::-1], map.box[::-1]
                 steps_apart = [n * step for n, step in zip(box, steps, strict=True)]
-                expected = element, shape, [n * ELEMENT_BYTES[element] for n in strides[:-1]], steps_apart
+                expected = element, shape, [n * ELEMENTS[element] for n in strides[:-1]], steps_apart
                 need(described == expected, f"the kernel expects a tensor map of {expected}, not {described}")
                 self._values.append((map.address, shape, strides, steps if max(steps) > 1 else ()))
                 self._relative.append((relative(map.address), shape, strides, steps))

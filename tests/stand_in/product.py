@@ -4,14 +4,16 @@ import contextlib
 import functools
 from dataclasses import replace
 
-from weldnn.compiler import build, trial
-from weldnn.compiler.triton_internals import interpret, interpreting
+from weldnn.graph.elements import ELEMENTS
 from weldnn.kernels.elementwise import compare, pointwise
-from weldnn.plan.kernel import ELEMENT_BYTES, Binary, Group, Variable
+from weldnn.plan.kernel import Binary, Group, Variable
 from weldnn.runtime import graph
 from weldnn.runtime.gpu import OLDEST_DRIVER, Gpu
+from weldnn.toolchain import build
+from weldnn.toolchain.triton_internals import interpret, interpreting
+from weldnn.tuning import trial
 
-__all__ = ["ELEMENT_BYTES", "OLDEST_DRIVER", "Binary", "Group", "Variable", "interpret", "interpreting"]
+__all__ = ["ELEMENTS", "OLDEST_DRIVER", "Binary", "Group", "Variable", "interpret", "interpreting"]
 
 
 def redirect(patch, compile_kernel, add_edges):

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from weldnn.cli.options import GivenShapes, full_shapes
 from weldnn.errors import InputError
-from weldnn.graph.types import Array
-from weldnn.result_files import check_targets, replacing
+from weldnn.files import check_targets, writing_results
+from weldnn.graph.core import Graph
+from weldnn.graph.types import Array, Shape, TensorSpec
+from weldnn.net import signature
 
 SUFFIXES = (".npy", ".npz")
 MAGICS = np.lib.format.MAGIC_PREFIX, b"PK"
@@ -44,7 +47,7 @@ def blaming(path: Path) -> Iterator[None]:
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """The file appears whole or not at all."""
-    with replacing(path) as partial, partial.open("wb") as file:
+    with writing_results(path) as partial, partial.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, *arrays.values(), allow_pickle=False)  # type: ignore[misc, arg-type]
         else:
@@ -67,3 +70,24 @@ def destinations(inputs: Sequence[Path], output: Path, protected: Iterable[Path]
         paths = [output / f"{path.stem}.npz" for path in inputs]
     check_targets({"--output": zip(paths, inputs, strict=True)}, (*inputs, *protected))
     return paths
+
+
+def sample(graph: Graph, path: Path | None, given: GivenShapes | None) -> dict[str, Array]:
+    """An input to try a model on: a file's arrays, or else random numbers."""
+    if not path:
+        shapes = full_shapes(graph.specs, given)
+        return {name: _random(spec, shapes[name]) for name, spec in graph.specs.items()}
+    if given is not None:
+        raise InputError(f"{path} has its own shape, so leave --shape out")
+    stored = read(path)
+    with blaming(path):
+        feeds = signature.as_feeds(graph.specs, stored)
+        signature.as_shapes(graph.specs, {name: array.shape for name, array in feeds.items()})
+    return feeds
+
+
+def _random(spec: TensorSpec, shape: Shape) -> Array:
+    """Bytes are taken for pixels. Other integers may be indices, for which only zero is safe."""
+    uniform = np.random.default_rng(0).random(shape, np.float32)
+    scale = 1 if spec.dtype.kind == "f" else 255 if spec.dtype == np.uint8 else 0
+    return np.asarray(uniform * scale).astype(spec.dtype)

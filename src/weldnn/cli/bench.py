@@ -3,28 +3,24 @@
 import json
 import statistics
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 import weldnn
-from weldnn import formats, signature
 from weldnn.cli import arrays, display, options
-from weldnn.compiler.backend import CpuProgram
 from weldnn.errors import InputError
-from weldnn.graph.types import Array, Shape, TensorSpec
+from weldnn.graph.types import Array
+from weldnn.net import measuring, signature
+from weldnn.net.loading import read_graph
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 3, 1000
 
 
 def bench(
     model: options.Model,
-    sample: Annotated[
-        Path | None,
-        typer.Argument(metavar="INPUT", help="A .npy or .npz file to time it on, in place of random numbers."),
-    ] = None,
+    sample: options.Sample = None,
     weights: options.Weights = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
@@ -38,18 +34,11 @@ def bench(
     ] = None,
 ) -> None:
     """Time a model: on the GPU, from host to host, and layer by layer."""
-    given = options.parse_shapes(shape)
-    if sample and given is not None:
-        raise InputError(f"{sample} has its own shape, so leave --shape out")
-    start = time.perf_counter()
-    graph = formats.read(model, weights)
-    if sample:
-        stored = arrays.read(sample)
-        with arrays.blaming(sample):
-            feeds = signature.as_feeds(graph.specs, stored)
-        shapes = {name: array.shape for name, array in feeds.items()}
-    else:
-        shapes = options.full_shapes(graph.specs, given)
+    given, start = options.parse_shapes(shape), time.perf_counter()
+    graph = read_graph(model, weights)
+    reading = time.perf_counter() - start
+    feeds = arrays.sample(graph, sample, given)
+    shapes, start = {name: array.shape for name, array in feeds.items()}, time.perf_counter() - reading
     with weldnn.load(
         graph,
         device=device,
@@ -60,8 +49,6 @@ def bench(
         keep_fp32=keep_fp32 or (),
     ) as net:
         loading = time.perf_counter() - start
-        if not sample:
-            feeds = {spec.name: _random(spec, shapes[spec.name]) for spec in net.inputs}
         report = {
             "model": str(model),
             "device": net.device,
@@ -74,13 +61,6 @@ def bench(
         _show(report | timings)
 
 
-def _random(spec: TensorSpec, shape: Shape) -> Array:
-    """Bytes are taken for pixels. Other integers may be indices, for which only zero is safe."""
-    uniform = np.random.default_rng(0).random(shape, np.float32)
-    scale = 1 if spec.dtype.kind == "f" else 255 if spec.dtype == np.uint8 else 0
-    return np.asarray(uniform * scale).astype(spec.dtype)
-
-
 def _measure(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> dict[str, Any]:
     seconds = _latencies(net, feeds, runs)
     specs = {spec.name: spec for spec in net.inputs}
@@ -90,7 +70,7 @@ def _measure(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> dict
     if batched:
         display.note(f"the model is fixed at batch 1, so it runs {count} times; the table is of one picture")
         feeds = feeds | {name: feeds[name][:1] for name in batched}
-    program: Any = net._program(feeds)
+    program = measuring.program_for(net, feeds)
     on_gpu = net.device.startswith("cuda")
     return {
         "runs": len(seconds),
@@ -100,7 +80,7 @@ def _measure(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> dict
             "min": min(seconds),
             "p99": float(np.percentile(seconds, 99)),
         },
-        "steps": _steps(program, feeds),
+        "steps": measuring.steps(program, feeds),
     }
 
 
@@ -115,19 +95,6 @@ def _latencies(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> li
         net.run(feeds)
         seconds.append(time.perf_counter() - start)
     return seconds
-
-
-def _steps(program: Any, feeds: dict[str, Array]) -> list[dict[str, Any]]:
-    """The CPU has no plan: its steps are single operators, whose work is not counted."""
-    work: list[tuple[str, int | None, int | None]]
-    if isinstance(program, CpuProgram):
-        work = [(str(node.op), None, None) for node in program.graph.nodes]
-    else:
-        work = [(launch.label, launch.flops, launch.traffic) for launch in program.plan.launches]
-    return [
-        {"operation": label, "layers": names, "seconds": seconds, "flops": flops, "bytes": traffic}
-        for (label, flops, traffic), (names, seconds) in zip(work, program.profile(feeds), strict=True)
-    ]
 
 
 def _show(report: dict[str, Any]) -> None:

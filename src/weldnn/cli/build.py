@@ -8,8 +8,9 @@ import typer
 
 import weldnn
 from weldnn.cli import display, options
-from weldnn.engine.file import EXTENSION
 from weldnn.errors import InputError
+from weldnn.formats import ENGINE_EXTENSION
+from weldnn.net.measuring import planned_shapes
 
 
 def build(
@@ -17,7 +18,9 @@ def build(
     weights: options.Weights = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help=f"The engine. By default, MODEL's name with {EXTENSION}."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help=f"The engine. By default, MODEL's name with {ENGINE_EXTENSION}."
+        ),
     ] = None,
     device: options.Device = "auto",
     precision: options.PrecisionOrOwn = None,
@@ -27,9 +30,9 @@ def build(
     keep_fp32: options.KeepFp32 = None,
 ) -> None:
     """Save a model as an engine: one file that starts at once, without compiling."""
-    target = output or Path(model.stem + EXTENSION)
+    target = output or Path(model.stem + ENGINE_EXTENSION)
     if target.is_dir():
-        target /= model.stem + EXTENSION
+        target /= model.stem + ENGINE_EXTENSION
     for source in [model, *([Path(weights)] if weights else [])]:
         if target.exists() and os.path.exists(source) and target.samefile(source):
             raise InputError(f"{target} would overwrite {source}: name another file with --output")
@@ -46,8 +49,8 @@ def build(
         keep_fp32=keep_fp32 or (),
     ) as net:
         net.save(target)
-        prepared = net._programs.prepared()
-    planned = [" ".join("x".join(map(str, s)) for s in entry.shapes.values()) for entry in prepared if entry.program]
+        prepared = planned_shapes(net)
+    planned = [" ".join("x".join(map(str, s)) for s in shapes.values()) for shapes in prepared]
     on_gpu = net.device.startswith("cuda") and planned
     display.facts(
         [

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from weldnn.cli import display
-from weldnn.compiler import cache as store
 from weldnn.errors import WeldnnError
+from weldnn.toolchain import cache as store
 
 NO_FOLDER = "none, as there is no home folder: set WELDNN_CACHE_DIR"
 _KINDS = {"Kernels": "kernel", "Tuning results": "tuning"}

@@ -3,28 +3,20 @@
 import json
 import shlex
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from weldnn import comparison, formats, signature
 from weldnn.cli import arrays, display, options
-from weldnn.cli.bench import _random
-from weldnn.compiler.backend import Options
-from weldnn.errors import InputError
-from weldnn.graph.core import Graph
-from weldnn.graph.types import Array
-from weldnn.net import _layers
+from weldnn.graph.options import Options
+from weldnn.net import comparison, signature
+from weldnn.net.loading import read_graph
 
 
 def check(
     model: options.Model,
-    sample: Annotated[
-        Path | None,
-        typer.Argument(metavar="INPUT", help="A .npy or .npz file to check it on, in place of random numbers."),
-    ] = None,
+    sample: options.Sample = None,
     weights: options.Weights = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
@@ -38,10 +30,13 @@ def check(
     ] = None,
 ) -> None:
     """Compare a device and precision with the reference, and name the first layer that departs."""
-    graph = formats.read(model, weights)
-    chosen = Options(precision, _layers(graph, keep_fp32 or []))
+    graph = read_graph(model, weights)
+    chosen = Options(precision).keeping(graph, keep_fp32 or [])
     graph = graph.select(tensor) if tensor else graph
-    report = comparison.compare(graph, _feeds(graph, sample, shape), device, chosen, tolerance)
+    feeds = arrays.sample(graph, sample, options.parse_shapes(shape))
+    _, shapes = signature.admit_shapes(graph, {name: array.shape for name, array in feeds.items()})
+    feeds = {name: x if x.shape == shapes[name] else x[:1] for name, x in feeds.items()}  # Pictures may run apart.
+    report = comparison.compare(graph, feeds, device, chosen, tolerance)
     if report.device == "cpu" and precision != "fp32":
         display.note(f"warning: the CPU computes in float32, so this says nothing about {precision}")
         precision = "fp32"
@@ -51,22 +46,6 @@ def check(
         _show(report, precision)
     if not report.agrees:
         raise typer.Exit(1)
-
-
-def _feeds(graph: Graph, sample: Path | None, shape: list[str] | None) -> dict[str, Array]:
-    """For a model that runs pictures apart, the first picture."""
-    given = options.parse_shapes(shape)
-    if not sample:
-        _, shapes = signature.admit_shapes(graph, options.full_shapes(graph.specs, given))
-        return {name: _random(spec, shapes[name]) for name, spec in graph.specs.items()}
-    if given is not None:
-        raise InputError(f"{sample} has its own shape, so leave --shape out")
-    stored = arrays.read(sample)
-    with arrays.blaming(sample):
-        feeds = signature.as_feeds(graph.specs, stored)
-        (shapes,) = signature.as_shapes(graph.specs, {name: array.shape for name, array in feeds.items()})
-        _, shapes = signature.admit_shapes(graph, shapes)
-    return {name: array if array.shape == shapes[name] else array[:1] for name, array in feeds.items()}
 
 
 def _show(report: comparison.Report, precision: str) -> None:

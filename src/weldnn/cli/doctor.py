@@ -11,8 +11,8 @@ import typer
 import weldnn
 from weldnn.cli import display
 from weldnn.cli.cache import NO_FOLDER
-from weldnn.compiler import cache
 from weldnn.errors import DeviceError, WeldnnError
+from weldnn.toolchain import cache
 
 _CONTAINER = "In a container, install the NVIDIA Container Toolkit on the host and start it with `--gpus all`."
 _NO_DRIVER = (
@@ -114,7 +114,7 @@ def _gpus(findings: _Findings) -> list[str]:
 
 def _has_assembler(arch: int, driver: int, findings: _Findings) -> bool:
     try:
-        from weldnn.compiler.triton_internals import Host, assembler
+        from weldnn.toolchain.triton_internals import Host, assembler
 
         tool = assembler(Host(arch, driver))
     except (DeviceError, ImportError, RuntimeError) as error:

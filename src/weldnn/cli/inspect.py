@@ -6,15 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from weldnn import formats, signature
+from weldnn import formats
 from weldnn.cli import display, dump, options
-from weldnn.compiler.backend import Options
 from weldnn.errors import DeviceError
 from weldnn.formats.source import Source
 from weldnn.graph.core import Graph
-from weldnn.graph.trace import Question, specialize
+from weldnn.graph.options import Options
+from weldnn.graph.trace import DataDependentShape, specialize
 from weldnn.graph.types import TensorSpec
-from weldnn.net import _layers
+from weldnn.net import signature
+from weldnn.net.loading import read_graph
 from weldnn.plan.plan import Plan
 
 
@@ -39,8 +40,8 @@ def inspect(
     given = options.parse_shapes(shape)
     if weights is None and formats.kind_of(Source.open(model)) in formats.WEIGHTS_OF:
         weights = "random"
-    graph = formats.read(model, weights)
-    settings = Options(precision, _layers(graph, keep_fp32 or []))
+    graph = read_graph(model, weights)
+    settings = Options(precision).keeping(graph, keep_fp32 or [])
     graph = graph.select(tensor) if tensor else graph
     stages = dump.Stages(folder)
     stages.add("as read", graph)
@@ -66,9 +67,9 @@ def _concrete(graph: Graph, given: options.GivenShapes | None) -> Graph:
         display.note("the model is fixed at batch 1, so this plan runs once for each picture")
     try:
         return specialize(graph, shapes)
-    except Question as question:
+    except DataDependentShape as dependence:
         display.note("a shape depends on the input's values; this is the plan that computes them, and another follows")
-        return question.graph
+        return dependence.graph
 
 
 def _target() -> tuple[str | None, Any]:

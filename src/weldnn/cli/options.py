@@ -7,15 +7,18 @@ from typing import Annotated
 
 import typer
 
-from weldnn import signature
 from weldnn.errors import InputError
 from weldnn.graph.types import Shape, TensorSpec
+from weldnn.net import signature
 
 Model = Annotated[
     Path,
     typer.Argument(
         metavar="MODEL", help="An .onnx, a Darknet .cfg, a Caffe .prototxt or an engine.", show_default=False
     ),
+]
+Sample = Annotated[
+    Path | None, typer.Argument(metavar="INPUT", help="A .npy or .npz file to run it on, in place of random numbers.")
 ]
 Weights = Annotated[
     str | None,

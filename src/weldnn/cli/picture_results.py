@@ -1,7 +1,6 @@
 """Where `weldnn run` puts the records of pictures: a table, JSON Lines or a file; and its progress."""
 
 import contextlib
-import importlib.util
 import json
 import sys
 import time
@@ -13,11 +12,9 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from weldnn.cli import display
 from weldnn.errors import InputError
-from weldnn.vision._records import Record, table
+from weldnn.jobs.records import Record
+from weldnn.jobs.results import Sink, results_file
 
-Sink = Callable[[Record], object]
-
-_ROW_GROUP = 4096
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -25,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 30
 def reporting(files: int, as_json: bool, results: Path | None) -> Iterator[Callable[[Record], bool]]:
     """Gives the function that takes each record, and says whether it is a result and not a fault."""
     with contextlib.ExitStack() as stack:
-        sinks: list[Sink] = [stack.enter_context(_file(results))] if results else []
+        sinks: list[Sink] = [stack.enter_context(results_file(results))] if results else []
         progress, out = stack.enter_context(_progress(files)), sys.stdout
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its notices there.
         if as_json or not results:
@@ -44,37 +41,6 @@ def reporting(files: int, as_json: bool, results: Path | None) -> Iterator[Calla
             return "error" not in record
 
         yield report
-
-
-def check_results(path: Path) -> None:
-    if path.suffix.lower() not in (".jsonl", ".parquet"):
-        raise InputError(f"--results {path} is neither a .jsonl nor a .parquet file")
-    if path.suffix.lower() == ".parquet" and not importlib.util.find_spec("pyarrow"):
-        raise InputError(f"{path}: Parquet needs PyArrow: pip install pyarrow")
-
-
-@contextlib.contextmanager
-def _file(path: Path) -> Iterator[Sink]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        if path.suffix.lower() == ".jsonl":
-            yield lambda record: file.write(json.dumps(record).encode() + b"\n")
-            return
-        from pyarrow import parquet
-
-        held: list[Record] = []
-
-        def add(record: Record) -> None:
-            held.append(record)
-            if len(held) == _ROW_GROUP:
-                writer.write_table(table(held))
-                held.clear()
-
-        with parquet.ParquetWriter(file, table([]).schema) as writer:
-            try:
-                yield add
-            finally:
-                writer.write_table(table(held))
 
 
 @contextlib.contextmanager

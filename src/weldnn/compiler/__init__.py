@@ -1,1 +1,1 @@
-"""Graph to program: lowering, compiling or interpreting, tuning and caching."""
+"""A graph to a plan, with no GPU and none of Triton's internals."""

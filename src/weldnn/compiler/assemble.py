@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from weldnn.compiler.lowering import Work
+from weldnn.graph.elements import I32, Element
 from weldnn.kernels.common import call as c
 from weldnn.kernels.common.access import Epilogue, Reader
 from weldnn.kernels.common.codegen import Code
 from weldnn.kernels.common.layout import Mode
-from weldnn.kernels.common.tensor import NUMPY_TYPES, Contents, Packing, Storage, Tensor, size_of, stored_as
+from weldnn.kernels.common.tensor import Contents, Packing, Storage, Tensor
 from weldnn.plan import plan as p
 from weldnn.plan.arena import allocate
 from weldnn.plan.checks import check
@@ -77,9 +78,7 @@ class Assembly:
 
     def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> p.Plan:
         def ports(tensors: Mapping[str, Tensor]) -> tuple[p.Port, ...]:
-            return tuple(
-                p.Port(name, NUMPY_TYPES[t.element], t.shape, self.buffer(t.storage)) for name, t in tensors.items()
-            )
+            return tuple(p.Port(name, t.element.dtype, t.shape, self.buffer(t.storage)) for name, t in tensors.items())
 
         inlets, outlets = ports(inputs), ports(outputs)
         buffers = tuple(p.Buffer(s.kind, s.nbytes, key=s.packing.key if s.packing else "") for s in self.storages)
@@ -91,7 +90,7 @@ class Assembly:
         """From layouts alone, so that the checks do not lean on the `Contents` that the waits come from."""
         for tensor in tensors:
             if tensor.storage.kind in ("arena", "output") and tensor.nbytes:
-                axes, size = list(tensor.layout.axes), size_of(tensor.element)
+                axes, size = list(tensor.layout.axes), tensor.element.size
                 if tensor.padded_to:
                     axes[1] = (Mode(tensor.padded_to, 1),)
                 modes = (*((n, stride * size) for modes in axes for n, stride in modes), (size, 1))
@@ -143,6 +142,8 @@ class Encoding:
                 return Variable(scalar.type, math.gcd(value, 8) if isinstance(argument, c.Aligned) else 1)
             case tuple():
                 return Group(tuple(map(self._encode, argument)), getattr(argument, "_fields", ()))
+            case Element(name):
+                return Fixed(name)
             case Generated():
                 return argument
             case Tensor():
@@ -152,7 +153,7 @@ class Encoding:
             case c.Scratch(element, count):
                 return self._pointer(Tensor.allocate("arena", element, (count,)), self.private)
             case c.Counters(count):
-                return self._pointer(Tensor.allocate("counter", "i32", (count,)), self.private)
+                return self._pointer(Tensor.allocate("counter", I32, (count,)), self.private)
             case c.Real(value):
                 self.arguments.append(p.Scalar("fp32", value))
                 return Variable("fp32")
@@ -161,19 +162,19 @@ class Encoding:
                 return Variable("*i32", 4)
             case c.TensorMap(tensor, shape, strides, box, steps):
                 self.reads.append(tensor)
-                element = stored_as(tensor.element)
-                self.arguments.append(p.Descriptor(self._address(tensor), element, shape, strides, steps))
-                return Variable(f"tensordesc<{element}{list(box)}>")
+                stored = tensor.element.stored_as
+                self.arguments.append(p.Descriptor(self._address(tensor), stored, shape, strides, steps))
+                return Variable(f"tensordesc<{stored}{list(box)}>")
         assert argument is None or isinstance(argument, bool | int | float | str), f"{argument!r} is not an argument"
         return Fixed(argument)
 
     def _address(self, tensor: Tensor) -> p.Pointer:
-        return p.Pointer(self._assembly.buffer(tensor.storage), tensor.layout.offset * size_of(tensor.element))
+        return p.Pointer(self._assembly.buffer(tensor.storage), tensor.layout.offset * tensor.element.size)
 
     def _pointer(self, tensor: Tensor, role: list[Tensor]) -> Variable:
         role.append(tensor)
         self.arguments.append(pointer := self._address(tensor))
-        return Variable("*" + stored_as(tensor.element), math.gcd(pointer.offset, 16))
+        return Variable("*" + tensor.element.stored_as, math.gcd(pointer.offset, 16))
 
 
 def _needs_wide_offsets(argument: Any) -> bool:
@@ -183,5 +184,5 @@ def _needs_wide_offsets(argument: Any) -> bool:
         case c.Size(value) | c.Scratch(_, value):
             return abs(value) >= _WIDE
         case c.Written(tensor) | (Tensor() as tensor):
-            return max(tensor.storage.nbytes // size_of(tensor.element), math.prod(tensor.shape)) >= _WIDE
+            return max(tensor.storage.nbytes // tensor.element.size, math.prod(tensor.shape)) >= _WIDE
     return False

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from weldnn.compiler.backend import Options
 from weldnn.compiler.placement import Placement, padded_channels
-from weldnn.compiler.precision import Precision, anchor_of
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph, Node, Value
+from weldnn.graph.elements import FP32, Element, element_of
 from weldnn.graph.op import Op, as_tuple
-from weldnn.graph.ops.fused import Fused
+from weldnn.graph.ops.fused import Fused, anchor_of
 from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT64, Array, Unsupported
@@ -22,13 +19,13 @@ from weldnn.kernels.common.access import Epilogue, Frame
 from weldnn.kernels.common.call import Target, Task
 from weldnn.kernels.common.layout import channels_last
 from weldnn.kernels.common.scalar import ONLY_FLOAT32
-from weldnn.kernels.common.tensor import Packing, Storage, Tensor, element_of
+from weldnn.kernels.common.tensor import Packing, Storage, Tensor
 from weldnn.kernels.elementwise.pointwise import Pointwise, frame_for
 
 Rule = TypeVar("Rule", bound=Callable[..., None])
 
-_RULES: dict[type, Callable[..., None]] = {}
-_WITH_EPILOGUE: set[type] = set()
+RULES: dict[type, Callable[..., None]] = {}
+WITH_EPILOGUE: set[type] = set()
 
 
 def lowers(*kinds: type, epilogue: bool = True) -> Callable[[Rule], Rule]:
@@ -39,23 +36,11 @@ def lowers(*kinds: type, epilogue: bool = True) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(kinds, rule))
-        _WITH_EPILOGUE.update(kinds if epilogue else ())
+        RULES.update(dict.fromkeys(kinds, rule))
+        WITH_EPILOGUE.update(kinds if epilogue else ())
         return rule
 
     return register
-
-
-def _has_rule(op: Op | None) -> bool:
-    if type(op) not in _RULES:
-        package = importlib.import_module("weldnn.compiler.rules")
-        for module in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"{package.__name__}.{module.name}")
-    return type(op) in _RULES
-
-
-def takes_epilogue(op: Op) -> bool:
-    return _has_rule(op) and type(op) in _WITH_EPILOGUE
 
 
 def _check_float64(op: Fused, inputs: Iterable[Value]) -> None:
@@ -90,12 +75,11 @@ class Lowering:
     node: Node
     """The node being lowered."""
 
-    def __init__(self, graph: Graph, options: Options, target: Target) -> None:
-        self.target, self.precision, self.users = target, Precision(graph, options), graph.users()
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.target, self.users = target, graph.users()
         self.constants = Tracer()
         """For rearranging weights, which it folds lazily."""
-        self._graph, self._placement = graph, Placement(graph, self.precision)
-        self._asked = options.precision
+        self._graph, self._placement = graph, Placement(graph)
         self._tensors: dict[Value, Tensor] = {}
         self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._storages: dict[str, Storage] = {}
@@ -108,12 +92,12 @@ class Lowering:
         for self.node in graph.nodes:
             op, operands = anchor_of(self.node)
             try:
-                if not _has_rule(op):
+                if type(op) not in RULES:
                     raise Unsupported("it has no GPU kernel")
-                _RULES[type(op)](self, op, *operands)
+                RULES[type(op)](self, op, *operands)
             except Unsupported as reason:
                 failures.append(f"{self.node.describe()}: {reason}")
-                self._tensors.update({v: Tensor.allocate("arena", "fp32", v.shape) for v in self.node.outputs})
+                self._tensors.update({v: Tensor.allocate("arena", FP32, v.shape) for v in self.node.outputs})
         if failures:
             raise ModelError("\n".join(failures))
         for name, value in graph.outputs.items():
@@ -124,6 +108,9 @@ class Lowering:
     def emit(self, task: Task[Any], label: str = "") -> None:
         task.check_limits()
         self._work.append(Work(task, self.node.names, label or str(self.node.op), self.node.describe()))
+
+    def multiplied_in(self) -> Element:
+        return self.node.element or element_of(self.node.inputs[0].dtype)
 
     def tensor(self, value: Value) -> Tensor:
         """A value as it lies, in any layout."""
@@ -136,7 +123,9 @@ class Lowering:
         tensor = self.tensor(value)
         return tensor if tensor.layout.simple else self.arranged(value, tensor.layout.order)
 
-    def arranged(self, value: Value, order: Iterable[int], element: str = "", padded_to: int = 0) -> Tensor:
+    def arranged(
+        self, value: Value, order: Iterable[int], element: Element | None = None, padded_to: int = 0
+    ) -> Tensor:
         """A value dense in this order of axes and, if given, with this type and padding; copied if need be."""
         order = tuple(order)
         if value.constant:
@@ -155,16 +144,16 @@ class Lowering:
             self.copy(source, target)
         return self._copies[key]
 
-    def channels_last(self, value: Value, element: str = "", least: int = 1) -> Tensor:
+    def channels_last(self, value: Value, element: Element | None = None, least: int = 1) -> Tensor:
         """A value with one stride for each axis and its channels side by side, in aligned runs of `least` or more."""
         if not value.constant:
             x = self._tensors[value]
             adjacent = x.layout.simple and (x.shape[1] == 1 or x.layout.strides[1] == 1)
-            if adjacent and element in ("", x.element) and x.layout.alignment(1) % least == x.width % least == 0:
+            if adjacent and element in (None, x.element) and x.layout.alignment(1) % least == x.width % least == 0:
                 return x
         return self.arranged(value, channels_last(value.rank), element, padded_channels(value.shape[1]))
 
-    def scratch(self, element: str, shape: tuple[int, ...]) -> Tensor:
+    def scratch(self, element: Element, shape: tuple[int, ...]) -> Tensor:
         """A dense tensor that passes between the launches of one node."""
         return Tensor.allocate("arena", element, shape)
 
@@ -196,7 +185,7 @@ class Lowering:
         anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
         values = len(as_tuple(anchor.infer(*(value.type for value in inputs)))) if anchor else 0
         results = tuple(zip(node.op.results, outputs, strict=True))
-        approx = {self._asked, *(tensor.element for tensor in outputs)} <= {"fp16", "bf16"}
+        approx = node.approx and all(tensor.element.is_half for tensor in outputs)
         return Epilogue(frame, values, tuple(operands), node.op.steps, results, approx=approx)
 
     def _operand(self, value: Value, output: Tensor, frame: Frame | None) -> Tensor | Array:

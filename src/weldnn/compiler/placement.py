@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from weldnn.compiler.precision import Precision
 from weldnn.graph.core import Graph, Node, Value
+from weldnn.graph.elements import element_of
 from weldnn.graph.ops.shape import Concat, Reshape, Transpose
 from weldnn.kernels.common.layout import Layout
-from weldnn.kernels.common.tensor import Contents, Tensor, element_of
+from weldnn.kernels.common.tensor import Contents, Tensor
 
 CHANNEL_MULTIPLE = 8
 """Channels are padded to a multiple of this, which makes 16 bytes in half precision."""
@@ -34,8 +34,8 @@ def part_of(whole: Tensor, axis: int, span: range) -> Tensor | None:
 
 
 class Placement:
-    def __init__(self, graph: Graph, precision: Precision) -> None:
-        self._precision, self._users = precision, graph.users()
+    def __init__(self, graph: Graph) -> None:
+        self._users = graph.users()
         self.outputs = {
             name: Tensor.allocate("output", element_of(value.dtype), value.shape)
             for name, value in graph.outputs.items()
@@ -59,7 +59,7 @@ class Placement:
     def place(self, value: Value, order: tuple[int, ...], padded: bool = False) -> Tensor:
         """Where a result goes. The producer would like this order of axes, and with `padded` fills the padding."""
         if value not in self._placed:
-            element = self._precision.stored(value)
+            element = value.element or element_of(value.dtype)
             padded_to = padded_channels(value.shape[1]) if padded and order[-1:] == (1,) else 0
             inside = self._inside_another(value, order)
             if inside and len(self._users[value]) > 1:  # Its other readers must find it as good as a tensor of its own.

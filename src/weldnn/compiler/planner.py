@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from weldnn import garbage
-from weldnn.compiler import rules  # noqa: F401
 from weldnn.compiler.assemble import Assembly, Choice
-from weldnn.compiler.backend import Options
-from weldnn.compiler.lowering import Lowered, Lowering, takes_epilogue
+from weldnn.compiler.lowering import Lowered, Lowering
 from weldnn.compiler.pipelining import pipeline_normalizations
+from weldnn.compiler.rules import takes_epilogue
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
+from weldnn.graph.elements import element_of
+from weldnn.graph.options import Options
 from weldnn.graph.types import Unsupported
 from weldnn.kernels.common.call import Target
-from weldnn.kernels.common.tensor import Packing, element_of
+from weldnn.kernels.common.tensor import Packing
 from weldnn.passes import for_kernels
 from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Plan, Schedule
@@ -28,13 +28,12 @@ class Planned:
     """The contents of the plan's constants, by key."""
 
 
-@garbage.paused()
 def lower(
     graph: Graph, options: Options, target: Target, observe: Callable[[str, Graph], None] | None = None
 ) -> Lowered:
     _check_ports(graph)
     try:
-        lowered = Lowering(for_kernels(graph, takes_epilogue, observe), options, target).run()
+        lowered = Lowering(for_kernels(graph, options, takes_epilogue, observe), target).run()
     except Unsupported as reason:
         raise ModelError(f"the model's inputs or outputs cannot be used: {reason}") from None
     return replace(lowered, work=pipeline_normalizations(lowered.work, target))
@@ -65,7 +64,6 @@ def at_other_sizes(lowered: Lowered, target: Target) -> Iterator[Kernel]:
             yield assembly.launches[0].kernel
 
 
-@garbage.paused()
 def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
     assembly = Assembly()
     for work, choice in zip(lowered.work, choices, strict=True):

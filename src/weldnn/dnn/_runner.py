@@ -1,13 +1,12 @@
 """The loaded networks behind one `Net`: one for each set of outputs that was asked for lately."""
 
-from collections import OrderedDict
-
-from weldnn.compiler.backend import Timings
+from weldnn.devices.base import Timings
 from weldnn.errors import InputError, ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.types import Array, Shape, TensorSpec
 from weldnn.net import Net, load
-from weldnn.signature import declared_shapes, pictures_apart
+from weldnn.net.lru import Lru
+from weldnn.net.signature import declared_shapes, pictures_apart
 
 MOST_NETWORKS = 4
 
@@ -23,7 +22,8 @@ def _takes(spec: TensorSpec, shape: Shape) -> bool:
 class Runner:
     def __init__(self, graph: Graph, device: str, precision: str) -> None:
         self.graph, self._device, self._precision = graph, device, precision
-        self._networks: OrderedDict[tuple[str, ...], Net] = OrderedDict()
+        self._networks = Lru[Net](lambda held: len(held) >= MOST_NETWORKS)
+        self._network: Net
         self._last: tuple[tuple[str, ...], dict[str, Shape]] | None = None
         self._feeds: dict[str, Array] = {}
         self._timings: Timings | None = None
@@ -33,33 +33,27 @@ class Runner:
         if request != self._last:
             self._last = self._timings = None
             self._prepare(*request)
-        results = self._networks[outputs].run(feeds)
+        results = self._network.run(feeds)
         self._last, self._feeds = request, feeds
         return results
 
     def timings(self) -> Timings:
         """Of the latest run's work. They are measured once, because scripts ask after every frame."""
         if self._timings is None and self._last:
-            network, shapes = self._networks[self._last[0]], self._last[1]
+            network, shapes = self._network, self._last[1]
             count, batched = pictures_apart({spec.name: spec for spec in network.inputs}, shapes) or (1, [])
             feeds = self._feeds | {name: self._feeds[name][:1] for name in batched}
             self._timings = [(names, seconds * count) for names, seconds in network.profile(feeds)]
         return self._timings or []
 
     def close(self) -> None:
-        while self._networks:
-            self._networks.popitem()[1].close()
+        self._networks.close()
 
     def _prepare(self, outputs: tuple[str, ...], shapes: dict[str, Shape]) -> None:
-        old = self._networks.get(outputs)
-        if old is None or not all(_takes(spec, shapes[spec.name]) for spec in old.inputs):
-            new = self._load(outputs, shapes)
-            self._networks[outputs], self._device = new, new.device  # So "auto" warns at most once.
-            if old is not None:
-                old.close()
-        self._networks.move_to_end(outputs)
-        if len(self._networks) > MOST_NETWORKS:
-            self._networks.popitem(last=False)[1].close()
+        network = self._networks.get(outputs)
+        if network is None or not all(_takes(spec, shapes[spec.name]) for spec in network.inputs):
+            network = self._networks.add(outputs, self._load(outputs, shapes))
+        self._network, self._device = network, network.device  # So "auto" warns at most once.
 
     def _load(self, outputs: tuple[str, ...], shapes: dict[str, Shape]) -> Net:
         try:  # Naming the shapes overrides those that an ONNX file declares, which OpenCV ignores too.

@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import struct
-import uuid
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -21,10 +20,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from weldnn.errors import InputError, ModelError
+from weldnn.files import replacing
 from weldnn.graph.types import Array
 
 MAGIC = b"\x89WELDNN\n"
-EXTENSION = ".weldnn"
 FORMAT = 1
 """The version that is written. Every earlier one must stay readable."""
 
@@ -81,19 +80,14 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Writer]:
     target = Path(os.path.realpath(path))
     if os.path.exists(target) and not os.path.isfile(target):
         raise InputError(f"{path}: cannot write the engine: this is not an ordinary file")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "xb") as file:
+        with replacing(target) as partial, open(partial, "xb") as file:
             yield (writer := Writer(file))
             writer.finish()
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, target)
     except OSError as error:
         raise InputError(f"{path}: cannot write the engine: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 class Reader:

@@ -4,7 +4,6 @@ from typing import Any
 
 from weldnn.engine.file import Writer
 from weldnn.engine.records import Decoder, encode
-from weldnn.graph.builder import Builder
 from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op
@@ -42,15 +41,13 @@ def encode_graph(graph: Graph, writer: Writer) -> dict[str, Any]:
 
 
 def decode_graph(data: dict[str, Any], decode: Decoder) -> Graph:
-    builder = Builder()
-
     def value_of(entry: dict[str, Any]) -> Value:
         if "contents" not in entry:
-            return Value(builder, entry["name"])
+            return Value(None, entry["name"])
         array = decode(entry["contents"])
         type = TensorType(array.dtype, array.shape)
         # With its old key, a weight is shared between the saved plans and new ones.
-        return Value(builder, entry["name"], type, Constant(type, entry["key"], array))
+        return Value(None, entry["name"], type, Constant(type, entry["key"], array))
 
     values: dict[int | None, Any] = {None: None, **dict(enumerate(map(value_of, data["values"])))}
 

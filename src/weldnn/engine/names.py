@@ -34,9 +34,9 @@ _ROWS = (
     ("graph.window", "graph.window", "Window"),
     ("plan.kernel", "plan.kernel", "Binary Fixed Generated Group Kernel Variable"),
     ("plan.plan", "plan.plan", "Buffer Descriptor FaultFlag Launch Plan Pointer Port Scalar ScheduleFlags"),
-    ("vision._boxes", "vision._boxes", "BestBoxes"),
-    ("vision._labelling", "vision._labelling", "BackToPicture BestClasses ClassOfPixel"),
-    ("vision._preprocessing", "vision._preprocessing", "Prepare Preprocessing"),
+    ("vision._boxes", "graph.ops.heads", "BestBoxes"),
+    ("vision._labelling", "graph.ops.heads", "BackToPicture BestClasses ClassOfPixel"),
+    ("vision._preprocessing", "graph.ops.preprocessing", "Prepare Preprocessing"),
 )
 
 _PLACES = {

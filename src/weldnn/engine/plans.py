@@ -2,22 +2,15 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from weldnn.compiler.backend import Backend, Options, Program, compiling_backend, isolating
 from weldnn.engine.file import Piece, Reader, Writer
 from weldnn.engine.records import Decoder, encode
-from weldnn.graph.core import Graph
 from weldnn.plan.kernel import Group, Kernel
-from weldnn.runtime.executable import Executable
 from weldnn.runtime.gpu import Gpu
-from weldnn.runtime.graph import Function
-from weldnn.runtime.memory import Allocation, Stream
 
 LAYOUT = 2212114378
 """Any other number has saved plans built anew. Change it with the fields of a plan, or with their meaning, that of a
@@ -64,39 +57,3 @@ def obstacle(saved: dict[str, Any] | None, gpu: Gpu, reader: Reader) -> str | No
     if gpu.driver < 13000 and _cuda_release(reader) >= 13:
         return "was assembled with CUDA 13, which needs release 580 of the NVIDIA driver"
     return None
-
-
-class SavedBackend:
-    """Loads saved plans, and imports the compiler only when asked for another."""
-
-    def __init__(self, gpu: Gpu, options: Options, reader: Reader) -> None:
-        self.name, self._gpu, self._options, self._reader = gpu.device, gpu, options, reader
-        self._stream = Stream(gpu)
-        self._functions: WeakValueDictionary[Kernel, Function] = WeakValueDictionary()
-        self._constants: WeakValueDictionary[str, Allocation] = WeakValueDictionary()
-        self._compiler: Backend | None = None
-
-    def restore(self, piece: Piece) -> Executable:
-        reader, decode = self._reader, Decoder(self._reader)
-        with reader.decoding(), self._gpu:
-            plan, contents = decode(reader.json(piece)), reader.json(reader.table["gpu"]["contents"])
-            keys = dict.fromkeys(buffer.key for buffer in plan.buffers if buffer.kind == "constant")
-            constants = {key: allocation for key in keys if (allocation := self._constants.get(key))}
-            functions = {}
-            for kernel in plan.kernels:
-                functions[kernel] = self._functions[kernel] = self._functions.get(kernel) or Function(
-                    self._gpu, kernel.name, decode(contents["binaries"][int(kernel.source)])
-                )
-            for key in keys:
-                if key not in constants:
-                    array = reader.read(contents["constants"][key])
-                    constants[key] = self._constants[key] = Allocation.of(self._stream, array)
-            return Executable(self._stream, plan, functions, constants, isolating())
-
-    def prepare(self, graph: Graph, tune: bool) -> Program:
-        if not self._compiler:
-            message = f"{self._reader.name}: the engine has no plan for this input, so one is built from its graph"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-            self._compiler = compiler = compiling_backend(self._gpu, self._options)
-            compiler.residents.share(self._constants)
-        return self._compiler.prepare(graph, tune)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weldnn.compiler.backend import Options
-from weldnn.compiler.programs import Prepared
 from weldnn.engine.file import Piece, Reader, writing
 from weldnn.engine.graphs import decode_graph, encode_graph
 from weldnn.engine.records import Decoder, encode
+from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
+from weldnn.graph.options import Options
 from weldnn.graph.types import Shape, TensorSpec
 
 
@@ -29,12 +29,12 @@ def save(
     graph: Graph,
     outputs: Sequence[TensorSpec],
     options: Options,
-    prepared: Sequence[Prepared],
+    prepared: Sequence[tuple[Any, bool, Any]],
     on_gpu: bool,
 ) -> None:
     with writing(path) as writer:
         gpu, plans = None, {}
-        if on_gpu and (runnable := [entry.program for entry in prepared if entry.program]):
+        if on_gpu and (runnable := [program for _, _, program in prepared if program]):
             from weldnn.engine.plans import encode_plans
 
             gpu, pieces = encode_plans(runnable, writer)
@@ -47,15 +47,17 @@ def save(
             "keep_fp32": sorted(options.keep_fp32),
             "graph": writer.add_json(encode_graph(graph, writer)),
             "gpu": gpu,
-            "prepared": [{"shapes": e.shapes, "tuned": e.tuned, "plan": plans.get(id(e.program))} for e in prepared],
+            "prepared": [{"shapes": s, "tuned": t, "plan": plans.get(id(program))} for s, t, program in prepared],
         }
 
 
 class Engine:
     """An open engine. Its graph is read when first asked for."""
 
-    def __init__(self, location: Any) -> None:
+    def __init__(self, location: Any, weights: Any = None) -> None:
         self.reader = reader = Reader(location)
+        if weights is not None:
+            raise ModelError(f"{reader.name}: an engine holds its own weights, so `weights` must be left out")
         with reader.decoding():
             table, decode = reader.table, Decoder(reader)
             self.specs: dict[str, TensorSpec] = {spec.name: spec for spec in decode(table["inputs"])}

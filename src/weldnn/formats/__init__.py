@@ -7,12 +7,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from weldnn import garbage
-from weldnn.engine.file import EXTENSION, is_engine
 from weldnn.errors import ModelError
 from weldnn.formats.source import Location, Source
 from weldnn.graph.core import Graph
 
+ENGINE_EXTENSION = ".weldnn"
 WEIGHTS_OF = {"darknet": ".weights", "caffe": ".caffemodel"}
 """The formats that keep their weights in a second file, and its extension."""
 
@@ -28,7 +27,6 @@ _FOREIGN = {
 }
 
 
-@garbage.paused()
 def read(model: Any, weights: Location | None = None) -> Graph:
     """The free graph of a path, bytes, an `onnx.ModelProto` or a graph. `weights` is a path, bytes or "random"."""
     if isinstance(model, Graph):
@@ -37,11 +35,6 @@ def read(model: Any, weights: Location | None = None) -> Graph:
     if (onnx := sys.modules.get("onnx")) and isinstance(model, onnx.ModelProto):
         _refuse_weights("an ONNX model", weights)
         return reader("onnx").read(model)
-    if is_engine(model):
-        from weldnn.engine.saved import Engine
-
-        _refuse_weights("an engine", weights)
-        return Engine(model).graph
     definition = Source.open(model)
     format, opened = pair(definition, weights)
     return reader(format).read(definition, opened) if format in WEIGHTS_OF else reader(format).read(definition)
@@ -63,7 +56,7 @@ def pair(
             "and this file as `weights`"
         )
     if format is None:
-        if definition.extension == EXTENSION:
+        if definition.extension == ENGINE_EXTENSION:
             raise ModelError(f"{definition.name}: the engine is damaged at its start; copy or build it again")
         for framework, extensions in _FOREIGN.items():
             if definition.extension in extensions:

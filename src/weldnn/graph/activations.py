@@ -39,29 +39,11 @@ def power(x: Value, exponent: float = 1.0, scale: float = 1.0, shift: float = 0.
     return x if exponent == 1 else x.builder.map("pow", x, exponent)
 
 
-@_activation
-def tanh(x: Value) -> Value:
-    return x.builder.map("tanh", x)
+def _function(name: str) -> Callable[..., Value]:
+    return ACTIVATIONS.setdefault(name, lambda x: x.builder.map(name, x))
 
 
-@_activation
-def sigmoid(x: Value) -> Value:
-    return x.builder.map("sigmoid", x)
-
-
-@_activation
-def swish(x: Value) -> Value:
-    return x.builder.map("swish", x)
-
-
-@_activation
-def mish(x: Value) -> Value:
-    return x.builder.map("mish", x)
-
-
-@_activation
-def softplus(x: Value) -> Value:
-    return x.builder.map("softplus", x)
+tanh, sigmoid, swish, mish, softplus = map(_function, ("tanh", "sigmoid", "swish", "mish", "softplus"))
 
 
 @_activation

@@ -356,7 +356,7 @@ class Builder:
     def _value(self, x: Operand) -> Value:
         if not isinstance(x, Value):
             return self.constant(x)
-        if x.builder is not self:  # Not `require`: writing the reason out would take a sixth of all planning.
+        if x._builder() is not self:  # Not `require`: writing the reason out would take a sixth of all planning.
             raise Unsupported(f"{x!r} belongs to another builder")
         return x
 

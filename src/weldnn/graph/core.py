@@ -7,13 +7,15 @@ A graph is *free* as a reader or a user builds it: its values have no types and 
 from __future__ import annotations
 
 import difflib
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from weldnn.errors import ModelError
 from weldnn.graph.constant import Constant
+from weldnn.graph.elements import Element
 from weldnn.graph.op import Op
 from weldnn.graph.types import DType, Shape, TensorSpec, TensorType
 
@@ -21,19 +23,42 @@ if TYPE_CHECKING:
     from weldnn.graph.builder import Builder, Operand
 
 
-class Value:
-    """A tensor in a graph. Arithmetic and comparisons on it add pointwise nodes."""
+def _nothing() -> None:
+    pass
 
-    __slots__ = ("_type", "builder", "constant", "fits_half", "name", "node")
+
+class Value:
+    """A tensor in a graph. Arithmetic and comparisons on it add pointwise nodes.
+
+    It holds its node and its builder weakly, so a graph is no cycle, and its weights are freed as soon as it goes.
+    """
+
+    __slots__ = ("_builder", "_node", "_type", "constant", "element", "fits_half", "name")
     __array_ufunc__ = None  # Makes `array * value` come here.
 
     def __init__(
-        self, builder: Builder, name: str = "", type: TensorType | None = None, constant: Constant | None = None
+        self, builder: Builder | None, name: str = "", type: TensorType | None = None, constant: Constant | None = None
     ) -> None:
-        self.builder, self.name, self._type, self.constant = builder, name, type, constant
-        self.node: Node | None = None
+        self.name, self._type, self.constant = name, type, constant
+        self._builder: Callable[[], Any] = weakref.ref(builder) if builder else _nothing
+        self._node: Callable[[], Node | None] = _nothing
         self.fits_half = False
         """Whether it may be stored in half precision. `passes/half_range.py` works that out."""
+        self.element: Element | None = None
+        """What it is stored as, if not as its own type. `passes/precision.py` chooses."""
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {slot: getattr(self, slot) for slot in self.__slots__} | {"_builder": _nothing, "_node": _nothing}
+
+    @property
+    def node(self) -> Node | None:
+        return self._node()
+
+    @property
+    def builder(self) -> Builder:
+        if not (builder := self._builder()):
+            raise ModelError(f"{self!r} belongs to a builder that is gone")
+        return builder
 
     @property
     def type(self) -> TensorType:
@@ -106,10 +131,14 @@ class Node:
     """The model's layers that this node does the work of."""
     origin: str = ""
     """Where the layer was defined, as `file` or `file:line`."""
+    element: Element | None = field(default=None, init=False)
+    """What it multiplies in, if not in its operands' own type."""
+    approx: bool = field(default=False, init=False)
+    """Whether quicker functions will do for results that are stored in half precision."""
 
     def __post_init__(self) -> None:
         for value in self.outputs:
-            value.node = self
+            value._node = weakref.ref(self)
 
     @property
     def name(self) -> str:
@@ -132,6 +161,11 @@ class Graph:
     output_specs: dict[str, TensorSpec] = field(default_factory=dict)
     """What the model states about its outputs, if it does."""
     metadata: dict[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for node in self.nodes:
+            node.__post_init__()
 
     def select(self, names: Iterable[str]) -> Graph:
         """The graph whose outputs are these named tensors."""
@@ -172,9 +206,13 @@ class Graph:
                 return "-"
             return str(value.type) if value.constant else labels.setdefault(value, f"%{len(labels)}")
 
+        def noted(word: str, detail: object) -> str:
+            return f"{word}{detail}" if detail else ""
+
         for node in self.nodes:
-            results = ", ".join(label(v) + (f": {v.type}" if v._type else "") for v in node.outputs)
-            lines.append(f"{results} = {node.op} {', '.join(map(label, node.inputs))}  # {node.name}")
+            results = ", ".join(label(v) + noted(": ", v._type) + noted(" as ", v.element) for v in node.outputs)
+            operands = ", ".join(map(label, node.inputs)) + noted(" in ", node.element)
+            lines.append(f"{results} = {node.op} {operands}  # {node.name}")
         return "\n".join([*lines, *(f"output {name} = {label(value)}" for name, value in self.outputs.items())])
 
 

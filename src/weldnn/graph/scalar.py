@@ -1,4 +1,4 @@
-"""The scalar functions that all pointwise work is made of. `kernels/scalar.py` has each under the same name."""
+"""The scalar functions that all pointwise work is made of. `kernels/common/scalar.py` has them for the GPU."""
 
 import functools
 import math

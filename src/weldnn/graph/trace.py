@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from weldnn import garbage
 from weldnn.errors import ModelError
 from weldnn.graph.builder import Builder, Operand
 from weldnn.graph.constant import Constant
@@ -22,7 +21,7 @@ MAX_ELEMENTS = 1 << 36
 """No tensor may have more. It is far above any GPU's memory, and stops a damaged file from asking for it."""
 
 
-class Question(Exception):
+class DataDependentShape(Exception):
     """A shape depends on the input's values. The answer is the one output of `graph`."""
 
     def __init__(self, graph: Graph) -> None:
@@ -52,7 +51,7 @@ class Tracer(Builder):
         if value not in self._answered:
             answer = next(self._answers, None)
             if answer is None:
-                raise Question(self.build({"answer": value}).pruned())
+                raise DataDependentShape(self.build({"answer": value}).pruned())
             self._answered[value] = answer
         return self._answered[value]
 
@@ -110,8 +109,11 @@ def _changes_nothing(op: Primitive, inputs: tuple[Value, ...]) -> bool:
 class Copy(dict[Value | None, Value]):
     """A graph's values as a tracer has repeated them."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, graph: Graph, shapes: Mapping[str, Shape] | None = None) -> None:
+        """Starts with the graph's inputs, at these shapes or else their own."""
         self.tracer = tracer
+        for name, value in graph.inputs.items():
+            self[value] = tracer.typed_input(graph.specs[name], shapes[name] if shapes else value.shape)
 
     def __missing__(self, value: Value | None) -> Value | None:
         if value is None:
@@ -137,16 +139,13 @@ class Copy(dict[Value | None, Value]):
         return replace(self.tracer.build(outputs, graph.metadata), tensors=tensors).pruned()
 
 
-@garbage.paused()
 def specialize(graph: Graph, shapes: Mapping[str, Shape], answers: Iterable[Array] = ()) -> Graph:
     """The concrete graph for these input shapes. One error lists every node that fails on inputs that did not.
 
-    Raises `Question` where a shape depends on values; call again with its answer after the earlier ones.
+    Raises `DataDependentShape` where a shape depends on values; call again with its answer after the earlier ones.
     """
     tracer = Tracer(answers)
-    copy, failures = Copy(tracer), []
-    for name, value in graph.inputs.items():
-        copy[value] = tracer.typed_input(graph.specs[name], shapes[name])
+    copy, failures = Copy(tracer, graph, shapes), []
     for node in graph.pruned().nodes:
         if all(map(copy.has, node.inputs)):
             try:
@@ -168,7 +167,7 @@ class ShapedBuilder(Builder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._copy = Copy(Tracer())
+        self._copy = Copy(Tracer(), self._graph)
 
     def type_of(self, value: Value) -> TensorType:
         if not self._copy.has(value):

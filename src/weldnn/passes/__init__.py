@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from weldnn.graph.core import Graph
 from weldnn.graph.op import Op
+from weldnn.graph.options import Options
 from weldnn.passes import decompose, fold, indexing, move_views, recognise, reshape_convs
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.half_range import mark_half_range, spread_half_range
+from weldnn.passes.precision import choose_precision
 from weldnn.passes.rewrite import rewrite
 
 
@@ -16,7 +18,10 @@ def simplify(graph: Graph) -> Graph:
 
 
 def for_kernels(
-    graph: Graph, takes_epilogue: Callable[[Op], bool], observe: Callable[[str, Graph], None] | None = None
+    graph: Graph,
+    options: Options,
+    takes_epilogue: Callable[[Op], bool],
+    observe: Callable[[str, Graph], None] | None = None,
 ) -> Graph:
     """A concrete graph as the kernels run it. `observe` sees it after each pass."""
     pipeline: dict[str, Callable[[Graph], Graph]] = {
@@ -26,6 +31,7 @@ def for_kernels(
         "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
         "decompose": lambda graph: rewrite(graph, decompose.RULES + indexing.RULES),
         "fuse epilogues": lambda graph: fuse_epilogues(spread_half_range(graph), takes_epilogue),
+        "precision": lambda graph: choose_precision(graph, options),
     }
     for name, step in pipeline.items():
         graph = step(graph)

@@ -91,9 +91,7 @@ def _as_one(nodes: list[Node], users: dict[Value, list[Node | None]]) -> tuple[F
 def fuse_epilogues(graph: Graph, takes_epilogue: Callable[[Op], bool]) -> Graph:
     """Every pointwise node, and every node that takes an epilogue, becomes part of a `Fused` one."""
     b, users = Tracer(), graph.users()
-    copy = Copy(b)
-    for name, value in graph.inputs.items():
-        copy[value] = b.typed_input(graph.specs[name], value.shape)
+    copy = Copy(b, graph)
     for group in _inline(graph, _group(graph, takes_epilogue)):
         first = group.nodes[0]
         op, inputs, outputs = _as_one(group.nodes, users) if group.open else (first.op, first.inputs, first.outputs)

@@ -9,7 +9,7 @@ import numpy as np
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, as_tuple
 from weldnn.graph.ops.pointwise import Map
-from weldnn.graph.ops.shape import Reshape, View
+from weldnn.graph.ops.shape import View
 from weldnn.graph.trace import Copy, Tracer
 
 O = TypeVar("O", bound=Op)  # noqa: E741
@@ -28,13 +28,6 @@ class Rewriter(Tracer):
         time = self.ready.get(inputs[0], 0) if isinstance(op, View) else len(self._graph.nodes) + 1
         self.ready.update(dict.fromkeys(outputs, time))
         return super()._append(op, inputs, outputs)
-
-    def keep(self, node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        """Repeats a node. Rules change no type, so there is nothing to infer unless it now folds or merges."""
-        if isinstance(node.op, Reshape) or all(value.constant for value in inputs):
-            return self.repeat(node, inputs)
-        with self.layer(*node.names, origin=node.origin):
-            return self._append(node.op, inputs, tuple(Value(self, "", value.type) for value in node.outputs))
 
     def sole(self, value: Value, kind: type[O]) -> tuple[O, tuple[Value, ...]] | None:
         """The operator and inputs of a value's producer, if it is of this kind and nothing else reads the value."""
@@ -74,12 +67,10 @@ def overflows(like: Value, size: float) -> bool:
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """Rebuilds a concrete graph, with the first rule that applies in place of each node."""
     b, users = Rewriter(), graph.users()
-    copy = Copy(b)
-    for name, value in graph.inputs.items():
-        copy[value] = b.typed_input(graph.specs[name], value.shape)
+    copy = Copy(b, graph)
     for node in graph.nodes:
         inputs = tuple(copy[value] for value in node.inputs)
-        outputs = _replacement(b, node, inputs, rules) or b.keep(node, inputs)
+        outputs = _replacement(b, node, inputs, rules) or b.repeat(node, inputs)
         copy.record(node.outputs, outputs)
         for old, new in zip(node.outputs, outputs, strict=True):
             b.readers[new] += len(users[old]) - inputs.count(new)

@@ -4,13 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-ELEMENT_BYTES = {
-    "fp32": 4, "fp16": 2, "bf16": 2,
-    "i8": 1, "i16": 2, "i32": 4, "i64": 8,
-    "u8": 1, "u16": 2, "u32": 4, "u64": 8,
-}  # fmt: skip
-"""The types of element in memory, by Triton's names."""
-
 
 @dataclass(frozen=True)
 class Variable:

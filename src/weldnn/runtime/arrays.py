@@ -6,14 +6,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from cuda.bindings import driver as cu
-
 from weldnn.errors import InputError
 from weldnn.graph.types import DType, Shape
 from weldnn.runtime import dlpack
-from weldnn.runtime.gpu import Gpu, check
-from weldnn.runtime.loans import Loans
-from weldnn.runtime.memory import Allocation, Event, Stream
+from weldnn.runtime.gpu import Gpu
+from weldnn.runtime.memory import Event, Stream
 
 DEFAULT_STREAM = 1
 """The legacy default stream, as both DLPack and the driver number it."""
@@ -88,40 +85,3 @@ def _is_dense(shape: Shape, strides: Shape, order: tuple[int, ...]) -> bool:
             return False
         step *= shape[axis]
     return True
-
-
-class _Loan:
-    def __init__(self, block: Allocation) -> None:
-        self.address, self._block = block.address, block
-
-
-class DevicePool:
-    """GPU memory for results, all of one size. The context must be current for `lend`.
-
-    When the caller drops a result, work that reads it may still be queued on any stream. So returned blocks are set
-    aside, and one wait for the whole GPU makes a number of them free again.
-    """
-
-    MOST_SET_ASIDE = 16
-    MOST_BYTES_SET_ASIDE = 256 << 20
-
-    def __init__(self, stream: Stream, nbytes: int) -> None:
-        self._stream, self._nbytes = stream, nbytes
-        self._most = max(2, min(self.MOST_SET_ASIDE, self.MOST_BYTES_SET_ASIDE // max(nbytes, 1)))
-        self._free: list[Allocation] = []
-        self._returned: list[Allocation] = []
-        self._loans = Loans[Allocation]()
-
-    def lend(self) -> _Loan:
-        self._returned += self._loans.take_back()
-        if not self._free and len(self._returned) >= self._most:
-            check(cu.cuCtxSynchronize(), "running on the GPU")
-            self._free, self._returned = self._returned[: self._most], []
-        block = self._free.pop() if self._free else Allocation(self._stream, self._nbytes)
-        return self._loans.lend(block, _Loan(block))
-
-    def close(self) -> None:
-        """Results that the caller still has are freed one by one, as they go."""
-        self._loans.forget()
-        self._returned.clear()
-        self._free.clear()

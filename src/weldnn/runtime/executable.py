@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -16,14 +17,13 @@ from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import BufferKind, Launch, Plan, Port
 from weldnn.runtime.gpu import check
 from weldnn.runtime.graph import Function, LaunchGraph
-from weldnn.runtime.memory import Allocation, Pinned, ResultPool, Stream, owning
+from weldnn.runtime.memory import Allocation, Pinned, Stream
+from weldnn.runtime.pool import Pool
 from weldnn.runtime.staging import upload
-
-if TYPE_CHECKING:
-    from weldnn.runtime.pipeline import Feed, Job, Lanes, Pipeline
 
 _COPIED_RESULTS = 1 << 17
 """Up to this many bytes, results are copied out of pinned memory. Larger ones stay in it."""
+_MOST_LENT = 3
 
 
 def chain(launch: Launch, count: int) -> list[Launch]:
@@ -42,7 +42,7 @@ class Executable:
         constants: Mapping[str, Allocation],
         isolate: bool = False,
     ) -> None:
-        self.plan, self._stream, self.gpu = plan, stream, stream.gpu
+        self.plan, self.stream, self.gpu = plan, stream, stream.gpu
         self.functions, self.constants = dict(functions), dict(constants)
         self._blocks: dict[object, Allocation] = {}
         kinds: tuple[BufferKind, ...] = "input", "output", "arena", "counter"
@@ -52,6 +52,7 @@ class Executable:
             self._upload = Pinned(self.gpu, plan.block_bytes("input"))
             self._fault_flags = Allocation(stream, 4 * len(plan.faults)) if plan.faults else None
             self.graph = self.graph_of(plan.launches)
+        self.held = self.functions, self.constants, self._blocks, self._fault_flags
         self._staged = [self.view(self._upload.bytes, port) for port in plan.inputs]
         self.output_names = [port.name for port in plan.outputs]
         # Isolated outputs lie apart, and each needs its own transfer.
@@ -66,8 +67,9 @@ class Executable:
             self.transfers.append((self._fault_flags.address, self._output_bytes, self._fault_flags.nbytes))
         self.hands_over = self._output_bytes > _COPIED_RESULTS
         self._download: Pinned | None = None
-        self._results = ResultPool(self.gpu, self.result_bytes)
-        self._pipeline: Pipeline | None = None
+        self._results = Pool(partial(Pinned, self.gpu, self.result_bytes))
+        self.pipeline: Any = None
+        """Its queued runs, once there are any."""
 
     def _address(self, index: int, isolate: bool) -> int:
         buffer = self.plan.buffers[index]
@@ -75,7 +77,7 @@ class Executable:
             return self.constants[buffer.key].address
         key = index if isolate else buffer.kind
         if key not in self._blocks:
-            block = Allocation(self._stream, buffer.nbytes if isolate else self.plan.block_bytes(buffer.kind))
+            block = Allocation(self.stream, buffer.nbytes if isolate else self.plan.block_bytes(buffer.kind))
             block.fill(0xFF if isolate and buffer.kind != "counter" else 0)
             self._blocks[key] = block
         return self._blocks[key].address + (0 if isolate else buffer.offset)
@@ -89,24 +91,12 @@ class Executable:
     def graph_of(self, launches: Sequence[Launch]) -> LaunchGraph:
         """Other launches on the same memory. The context must be current."""
         faults = self._fault_flags.address if self._fault_flags else 0
-        return LaunchGraph(self._stream, launches, self.functions, self._addresses, faults)
+        return LaunchGraph(self.stream, launches, self.functions, self._addresses, faults)
 
     def reschedule(self, plan: Plan) -> None:
         """Takes the same plan with other `Schedule` flags. The context must be current."""
         if plan.launches != self.plan.launches:
             self.plan, self.graph = plan, self.graph_of(plan.launches)
-
-    def submit(self, lanes: Lanes, feeds: Mapping[str, Feed], out: Mapping[str, Any], on_gpu: bool) -> Job:
-        """Queues a run, and does not wait for it. The context must be current."""
-        if not self._pipeline:
-            from weldnn.runtime.pipeline import Pipeline
-
-            self._pipeline = Pipeline(self.plan, self.result_bytes, self._stream, lanes)
-            # If this is dropped without being closed, its kernels and memory must outlast what is queued. The finaliser
-            # holds them, since those of a reference cycle run in any order.
-            used = self.functions, self.constants, self._blocks, self._fault_flags
-            owning(self, self.gpu, lambda pipeline, _: pipeline.close(), self._pipeline, used)
-        return self._pipeline.submit(self, feeds, out, on_gpu)
 
     def launch(self) -> None:
         """The context must be current."""
@@ -121,20 +111,21 @@ class Executable:
     def _send(self, feeds: Mapping[str, NDArray[Any]]) -> None:
         for port, staged in zip(self.plan.inputs, self._staged, strict=True):
             host = self._upload.address + self.plan.buffers[port.buffer].offset
-            upload(feeds[port.name], staged, host, self._addresses[port.buffer], self._stream)
+            upload(feeds[port.name], staged, host, self._addresses[port.buffer], self.stream)
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         with self.gpu:
             self._send(feeds)
             self.launch()
-            if not (loan := self._results.lend() if self.hands_over else None):
-                self._download = self._download or Pinned(self.gpu, self.result_bytes)
-            host, block = loan or (self._download.address, self._download.bytes)  # type: ignore[union-attr]
+            if not (lends := self.hands_over and self._results.lent < _MOST_LENT) and not self._download:
+                self._download = Pinned(self.gpu, self.result_bytes)
+            landing: Any = self._results.lend() if lends else self._download
+            host, block = landing.address, np.asarray(landing) if lends else landing.bytes
             for device, offset, nbytes in self.transfers:
-                check(cu.cuMemcpyDtoHAsync(host + offset, device, nbytes, self._stream.handle))
-            self._stream.synchronize()
+                check(cu.cuMemcpyDtoHAsync(host + offset, device, nbytes, self.stream.handle))
+            self.stream.synchronize()
         self.raise_faults(block)
-        if loan:
+        if lends:
             return {port.name: self.view(block, port) for port in self.plan.outputs}
         return {port.name: self.view(block, port).copy() for port in self.plan.outputs}
 
@@ -152,15 +143,14 @@ class Executable:
 
     def close(self) -> None:
         with contextlib.suppress(DeviceError), self.gpu:  # After a fork or a fatal error there is nothing to wait for.
-            cu.cuStreamSynchronize(self._stream.handle)
-        if self._pipeline:
-            self._pipeline.close()
-            self._pipeline = None
+            cu.cuStreamSynchronize(self.stream.handle)
+        if self.pipeline:
+            self.pipeline.close()
+            self.pipeline = None
         self.graph.close()
         for block in filter(None, (*self._blocks.values(), self._fault_flags)):
             block.free()
-        for pinned in filter(None, (self._upload, self._download)):
+        for pinned in filter(None, (self._upload, self._download, *self._results.close())):
             pinned.unpin()
-        self._results.close()
         self.constants.clear()
         self.functions.clear()

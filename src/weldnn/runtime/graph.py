@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from cuda.bindings import driver as cu
 
-from weldnn.plan.kernel import ELEMENT_BYTES, Binary, Kernel
+from weldnn.graph.elements import ELEMENTS
+from weldnn.plan.kernel import Binary, Kernel
 from weldnn.plan.plan import Descriptor, FaultFlag, Launch, Pointer, Scalar, Schedule
 from weldnn.runtime.gpu import Gpu, check, driver_version
 from weldnn.runtime.memory import Stream, owning
@@ -33,7 +34,7 @@ class Function:
 
 
 def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequence[int]) -> bytes:
-    size, steps = ELEMENT_BYTES[descriptor.element], (descriptor.steps or (1,) * len(box))[::-1]
+    size, steps = ELEMENTS[descriptor.element].size, (descriptor.steps or (1,) * len(box))[::-1]
     encoded = cu.cuTensorMapEncodeTiled(
         getattr(cu.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + _MAP_TYPES[descriptor.element]),
         len(box),

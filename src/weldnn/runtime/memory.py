@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from weldnn.errors import DeviceError, OutOfMemoryError
 from weldnn.runtime.gpu import Gpu, check
-from weldnn.runtime.loans import Loans
+from weldnn.runtime.pool import Pool
 
 
 def owning(owner: object, gpu: Gpu, release: Callable[..., object], *handles: object) -> Callable[[], object]:
@@ -57,27 +58,6 @@ class Event:
 
     def synchronize(self) -> None:
         check(cu.cuEventSynchronize(self.handle), "running on the GPU")
-
-
-class _LentEvent(Event):
-    def __init__(self, event: Event) -> None:
-        self._event, self.handle = event, event.handle
-
-
-class EventPool:
-    """Events that are used again once nothing refers to them. The context must be current for `lend`."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._free, self._loans = gpu, list[Event](), Loans[Event]()
-
-    def lend(self) -> Event:
-        self._free += self._loans.take_back()
-        event = self._free.pop() if self._free else Event(self._gpu)
-        return self._loans.lend(event, _LentEvent(event))
-
-    def close(self) -> None:
-        self._free.clear()
-        self._loans.forget()
 
 
 class Allocation:
@@ -127,6 +107,7 @@ class Pinned:
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(pages, np.uint8)
         self.address: int = self.bytes.ctypes.data
+        self.__array_interface__ = self.bytes.__array_interface__  # So that arrays can hold a loan of it.
         registered = cu.cuMemHostRegister(self.address, self.bytes.size, 0)
         check(registered, f"pinning {nbytes / 1e6:.1f} MB of host memory")
         self.unpin = owning(self, gpu, lambda memory: cu.cuMemHostUnregister(memory.ctypes.data), self.bytes)
@@ -135,39 +116,8 @@ class Pinned:
             pages.madvise(mmap.MADV_DOFORK)
 
 
-class _Loan:
-    """The base of arrays that look at a block. When the last of them goes, the block is free again."""
-
-    def __init__(self, block: Pinned) -> None:
-        self._block, self.__array_interface__ = block, block.bytes.__array_interface__
-
-
-class ResultPool:
-    """Pinned blocks that results are downloaded into and then handed out in, which saves copying them on the host."""
-
-    def __init__(self, gpu: Gpu, nbytes: int, most: int | None = 3) -> None:
-        self._gpu, self._nbytes, self._most = gpu, nbytes, most
-        self._blocks: list[Pinned] = []
-        self._free: list[Pinned] = []
-        self._loans = Loans[Pinned]()
-
-    @property
-    def lent(self) -> int:
-        return len(self._loans)
-
-    def lend(self) -> tuple[int, NDArray[np.uint8]] | None:
-        """A block's address and bytes, unless the caller is holding on to all of them."""
-        self._free += self._loans.take_back()
-        if not self._free:
-            if len(self._blocks) == self._most:
-                return None
-            self._blocks.append(Pinned(self._gpu, self._nbytes))
-            self._free.append(self._blocks[-1])
-        block = self._free.pop()
-        return block.address, np.asarray(self._loans.lend(block, _Loan(block)))
-
-    def close(self) -> None:
-        while self._blocks:
-            self._blocks.pop().unpin()
-        self._free.clear()
-        self._loans.forget()
+def result_pool(stream: Stream, nbytes: int) -> Pool[Allocation]:
+    """When the caller drops a result, work that reads it may still be queued on any stream. So one wait for the whole
+    GPU frees a number of them: up to 16, or 256 MB."""
+    batch = max(2, min(16, (256 << 20) // max(nbytes, 1)))
+    return Pool(partial(Allocation, stream, nbytes), lambda: check(cu.cuCtxSynchronize(), "running on the GPU"), batch)

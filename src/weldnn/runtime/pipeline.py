@@ -10,8 +10,8 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -19,18 +19,17 @@ from cuda.bindings import driver as cu
 from weldnn.errors import DeviceError
 from weldnn.graph.types import Array, Shape
 from weldnn.plan.plan import Plan, Port
-from weldnn.runtime.arrays import DevicePool, GpuArray
+from weldnn.runtime.arrays import GpuArray
+from weldnn.runtime.executable import Executable
 from weldnn.runtime.gpu import Gpu, check
-from weldnn.runtime.memory import Allocation, Event, EventPool, Pinned, ResultPool, Stream
+from weldnn.runtime.memory import Allocation, Event, Pinned, Stream, owning, result_pool
+from weldnn.runtime.pool import Pool
 from weldnn.runtime.staging import upload
-
-if TYPE_CHECKING:
-    from weldnn.runtime.executable import Executable
 
 SLOTS = 3
 
 
-class Lanes(NamedTuple):
+class CopyStreams(NamedTuple):
     """A network's streams for transfers."""
 
     up: Stream
@@ -104,13 +103,13 @@ class _Slot:
 class Pipeline:
     """One thread uses it at a time, with the context current."""
 
-    def __init__(self, plan: Plan, result_bytes: int, stream: Stream, lanes: Lanes) -> None:
-        self._plan, self._result_bytes, self._stream, self._lanes = plan, result_bytes, stream, lanes
+    def __init__(self, plan: Plan, result_bytes: int, stream: Stream, copies: CopyStreams) -> None:
+        self._plan, self._result_bytes, self._stream, self._copies = plan, result_bytes, stream, copies
         self._slots: deque[_Slot] = deque()
         self._input_bytes = self._plan.block_bytes("input")
-        self._events = EventPool(stream.gpu)
-        self._landings = ResultPool(stream.gpu, result_bytes, most=None)
-        self._gpu_results = DevicePool(stream, self._plan.block_bytes("output"))
+        self._events = Pool(partial(Event, stream.gpu))
+        self._landings = Pool(partial(Pinned, stream.gpu, result_bytes))
+        self._gpu_results = result_pool(stream, self._plan.block_bytes("output"))
 
     def submit(self, executable: Executable, feeds: Mapping[str, Feed], out: Mapping[str, Any], on_gpu: bool) -> Job:
         """Results go where `out` says, and the others to new arrays, on the GPU or not. Host inputs are read by now."""
@@ -118,7 +117,7 @@ class Pipeline:
         try:
             slot.borrowed = [x for x in (*feeds.values(), *out.values()) if isinstance(x, GpuArray)]
             earlier = [job for port in self._plan.inputs for job in self._fill(slot, port, feeds[port.name])]
-            slot.arrived.record(self._lanes.up.handle)
+            slot.arrived.record(self._copies.up.handle)
             slot.arrived.hold(self._stream.handle)
             for port in self._plan.inputs:
                 source = slot.inputs.address + self._offset(port)
@@ -142,7 +141,8 @@ class Pipeline:
         while self._slots:
             self._slots.pop().close()
         self._events.close()
-        self._landings.close()
+        for block in self._landings.close():
+            block.unpin()
         self._gpu_results.close()
 
     def _offset(self, port: Port) -> int:
@@ -158,7 +158,7 @@ class Pipeline:
         return self._slots[-1]
 
     def _fill(self, slot: _Slot, port: Port, feed: Feed) -> Sequence[Job]:
-        up, offset = self._lanes.up, self._offset(port)
+        up, offset = self._copies.up, self._offset(port)
         device = slot.inputs.address + offset
         if isinstance(feed, Produced):
             jobs = feed.start(GpuArray(port.shape, port.dtype, up.gpu, device))
@@ -192,9 +192,9 @@ class Pipeline:
     def _bring_down(
         self, executable: Executable, slot: _Slot, ports: list[Port], out: Mapping[str, Any]
     ) -> Callable[[], dict[str, Any]]:
-        down = self._lanes.down
+        down = self._copies.down
         transfers = executable.transfers if ports else executable.transfers[-1:]  # The last is of the fault flags.
-        host, block = self._landings.lend()  # type: ignore[misc]
+        host, block = (landing := self._landings.lend()).address, np.asarray(landing)
         for device, offset, nbytes in transfers:
             _copy(slot.outputs.address + offset, device, nbytes, self._stream)
         slot.computed.record(self._stream.handle)
@@ -215,6 +215,18 @@ class Pipeline:
             return results
 
         return collect
+
+
+def submit(
+    executable: Executable, copies: CopyStreams, feeds: Mapping[str, Feed], out: Mapping[str, Any], on_gpu: bool
+) -> Job:
+    """Queues a run, and does not wait for it. The context must be current."""
+    if not executable.pipeline:
+        executable.pipeline = Pipeline(executable.plan, executable.result_bytes, executable.stream, copies)
+        # If it is dropped without being closed, its kernels and memory must outlast what is queued. The finaliser
+        # holds them, since those of a reference cycle run in any order.
+        owning(executable, executable.gpu, lambda pipeline, _: pipeline.close(), executable.pipeline, executable.held)
+    return executable.pipeline.submit(executable, feeds, out, on_gpu)
 
 
 def _copy(target: int, source: int, nbytes: int, stream: Stream) -> None:

@@ -1,10 +1,9 @@
 """Reductions, softmax and normalisation."""
 
 from weldnn.compiler.lowering import Lowering, lowers
-from weldnn.compiler.precision import anchor_of
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import MatMul
-from weldnn.graph.ops.fused import Moments
+from weldnn.graph.ops.fused import Moments, anchor_of
 from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax
 from weldnn.kernels.common.access import Frame, Reader
 from weldnn.kernels.reduction.reduce import Reduction

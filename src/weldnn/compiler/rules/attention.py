@@ -2,6 +2,7 @@
 
 from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.graph.core import Value
+from weldnn.graph.elements import Element
 from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.shape import Reshape, Transpose
 from weldnn.kernels.common.access import Frame
@@ -9,7 +10,7 @@ from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.matmul.attention import FusedAttention
 
 
-def _matrices(low: Lowering, x: Value, element: str = "") -> Tensor:
+def _matrices(low: Lowering, x: Value, element: Element | None = None) -> Tensor:
     if not x.constant and all(len(modes) <= 1 for modes in low.tensor(x).layout.axes[-2:]):
         return low.tensor(x)
     return low.arranged(x, range(x.rank), element)
@@ -30,7 +31,7 @@ def _order(low: Lowering, result: Value) -> tuple[int, ...]:
 
 @lowers(Attention)
 def attention(low: Lowering, op: Attention, q: Value, k: Value, v: Value, bias: Value | None = None) -> None:
-    element, result = low.precision.product(low.node), low.node.outputs[0]
+    element, result = low.multiplied_in(), low.node.outputs[0]
     queries, keys, values = (_matrices(low, x, element) for x in (q, k, v))
     added = _matrices(low, bias) if bias else None
     out = low.epilogue(Frame.of(result.shape, tuple(range(result.rank))), _order(low, result))

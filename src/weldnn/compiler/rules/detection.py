@@ -3,6 +3,7 @@
 from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.rules.pooling import pixel_epilogue
 from weldnn.graph.core import Value
+from weldnn.graph.elements import FP32, I32, index_element
 from weldnn.graph.ops.detection import Suppress, TopK
 from weldnn.graph.ops.regions import CropAndResize, FromBoxes, RoiPool
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
@@ -25,7 +26,7 @@ def top_k(low: Lowering, op: TopK, x: Value) -> None:
             return low.epilogue(Frame.of(low.node.outputs[0].shape, order), range(x.rank))
         shape = source.frame.height, cdiv(length, span), min(op.k, span)
         keys = low.scratch(key_element(source.tensor.element), shape)
-        return Runs(keys, low.scratch("i32" if length < 1 << 31 else "i64", shape), span)
+        return Runs(keys, low.scratch(index_element(length), shape), span)
 
     span = min(RUN, power_of_two(length))
     runs = result(span)
@@ -39,11 +40,11 @@ def top_k(low: Lowering, op: TopK, x: Value) -> None:
 @lowers(Suppress)
 def suppress(low: Lowering, op: Suppress, boxes: Value, candidates: Value) -> None:
     order = tuple(range(candidates.rank))
-    dense = low.arranged(boxes, range(boxes.rank), "fp32")
+    dense = low.arranged(boxes, range(boxes.rank), FP32)
     mask, out = low.tensor(candidates), low.epilogue(Frame.of(candidates.shape, order), order)
     # Many rows fill the GPU by themselves, and then comparing all pairs would be mostly waste.
     if op.eta == 1 and out.frame.width in LENGTHS and out.frame.height <= _MOST_ROWS_AT_ONCE:
-        bits = low.scratch("i32", bits_shape(out.frame.height, out.frame.width))
+        bits = low.scratch(I32, bits_shape(out.frame.height, out.frame.width))
         low.emit(CompareBoxes(dense, op.overlap, bits), "compare boxes")
         low.emit(SettleBoxes(bits, mask, op.limit, out))
     else:
@@ -52,4 +53,4 @@ def suppress(low: Lowering, op: Suppress, boxes: Value, candidates: Value) -> No
 
 @lowers(RoiPool, CropAndResize)
 def cut(low: Lowering, op: FromBoxes, x: Value, boxes: Value) -> None:
-    low.emit(RoiCrop(op, low.channels_last(x), low.arranged(boxes, range(2), "fp32"), pixel_epilogue(low)))
+    low.emit(RoiCrop(op, low.channels_last(x), low.arranged(boxes, range(2), FP32), pixel_epilogue(low)))

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.placement import part_of, spans
-from weldnn.compiler.precision import anchor_of
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.fused import ConvSum
+from weldnn.graph.ops.fused import ConvSum, anchor_of
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.resample import Interpolate, Take
 from weldnn.graph.ops.shape import Concat, Expand, Pad, Repeat, Reshape, Slice, Transpose, View

@@ -3,13 +3,14 @@
 import math
 
 from weldnn.compiler.lowering import Lowering, lowers
-from weldnn.compiler.precision import pooling_of
 from weldnn.graph.core import Value
+from weldnn.graph.elements import I32, index_element
 from weldnn.graph.ops.pool import AveragePool, MaxPool, MaxUnpool
 from weldnn.kernels.common.access import Epilogue, Frame
 from weldnn.kernels.common.layout import channels_last
 from weldnn.kernels.pooling.pool import Pooling
 from weldnn.kernels.pooling.unpool import AnySet, UnpoolAnywhere, UnpoolWindows, windows_tile
+from weldnn.passes.precision import pooling_of
 
 
 def pixel_epilogue(low: Lowering, padded: bool = True) -> Epilogue:
@@ -41,10 +42,10 @@ def unpool(low: Lowering, op: MaxUnpool, x: Value, indices: Value) -> None:
         windows = UnpoolWindows(*common)
         if _within_own_windows(op, indices):
             return low.emit(windows)
-        strays, needed = low.scratch("i32", (windows.programs(windows.untuned(low.target)),)), low.scratch("i32", (1,))
+        strays, needed = low.scratch(I32, (windows.programs(windows.untuned(low.target)),)), low.scratch(I32, (1,))
         low.emit(UnpoolWindows(*common, strays))
         low.emit(AnySet(strays, needed), "look for indices outside their windows")
     shape = low.node.outputs[0].shape
-    winners = low.scratch("i32" if x.type.size < 1 << 31 else "i64", (math.prod(shape),))
+    winners = low.scratch(index_element(x.type.size), (math.prod(shape),))
     for stage in "clear", "scatter", "gather":
         low.emit(UnpoolAnywhere(*common, stage, winners, needed), f"max unpool: {stage}")

@@ -8,12 +8,13 @@ from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.placement import CHANNEL_MULTIPLE
 from weldnn.compiler.rules.pooling import pixel_epilogue
 from weldnn.graph.core import Value
+from weldnn.graph.elements import FP32, Element
 from weldnn.graph.ops.conv import Conv, MatMul
 from weldnn.graph.ops.fused import ConvSum
 from weldnn.graph.window import Window
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
 from weldnn.kernels.common.layout import Layout, Mode, channels_last, coalesce
-from weldnn.kernels.common.tensor import Tensor, size_of
+from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.conv.depthwise import Depthwise
 from weldnn.kernels.conv.implicit_gemm import Convolution
 from weldnn.kernels.conv.problem import ConvProblem, Operand
@@ -32,15 +33,15 @@ def _epilogue(low: Lowering, op: Conv, padded: bool) -> Epilogue:
     return low.epilogue(frame, channels_last(len(shape)))
 
 
-def _filters(low: Lowering, w: Value, element: str, channels: int) -> Tensor:
+def _filters(low: Lowering, w: Value, element: Element, channels: int) -> Tensor:
     return low.arranged(w, channels_last(w.rank), element, channels)
 
 
-def _stem(low: Lowering, op: Conv, x: Value, w: Value, element: str) -> Operand:
+def _stem(low: Lowering, op: Conv, x: Value, w: Value, element: Element) -> Operand:
     """A picture's few channels are padded to four. At an even stride two pixels then pass as one, for 16-byte loads."""
     window, pixels = op.window, low.arranged(x, channels_last(x.rank), element, STEM_CHANNELS)
     even = x.shape[-1] % 2 == window.strides[-1] % 2 == 0 and window.dilations[-1] == 1
-    if not (even and w.constant and window.size[-1] > 1 and size_of(element) == 2):
+    if not (even and w.constant and window.size[-1] > 1 and element.size == 2):
         return Operand(pixels, _filters(low, w, element, STEM_CHANNELS), window)
     b, (before, after) = low.constants, window.pads[-1]
     taps = (before % 2 + window.size[-1] + 1) // 2
@@ -61,7 +62,7 @@ def _stem(low: Lowering, op: Conv, x: Value, w: Value, element: str) -> Operand:
     return Operand(replace(pixels, layout=layout, padded_to=0), _filters(low, w, element, CHANNEL_MULTIPLE), window)
 
 
-def _operand(low: Lowering, op: Conv, x: Value, w: Value, element: str) -> Operand:
+def _operand(low: Lowering, op: Conv, x: Value, w: Value, element: Element) -> Operand:
     if op.groups > 1:
         return Operand(low.channels_last(x, element), _filters(low, w, element, 0), op.window)
     if x.shape[1] <= STEM_CHANNELS:
@@ -79,7 +80,7 @@ def _flops(out: Epilogue, *weights: Value) -> int:
 def conv(low: Lowering, op: Conv, x: Value, w: Value) -> None:
     if op.groups == x.shape[1] > 1:
         return _depthwise(low, op, x, w)
-    element = low.precision.product(low.node)
+    element = low.multiplied_in()
     operand, out = _operand(low, op, x, w, element), _epilogue(low, op, padded=op.groups == 1)
     low.emit(Convolution(ConvProblem((operand,), out, op.groups, element, _flops(out, w))))
 
@@ -88,22 +89,22 @@ def _depthwise(low: Lowering, op: Conv, x: Value, w: Value) -> None:
     pixels, out = low.channels_last(x), _epilogue(low, op, padded=True)
     swap = (1, 0, *range(2, w.rank))
     if w.constant:
-        filters = _filters(low, low.constants.transpose(low.constants.wrap(w.constant), swap), "fp32", out.width)
+        filters = _filters(low, low.constants.transpose(low.constants.wrap(w.constant), swap), FP32, out.width)
     else:
-        filters = low.arranged(w, (*range(1, w.rank), 0), "fp32")
+        filters = low.arranged(w, (*range(1, w.rank), 0), FP32)
         filters = filters.view(filters.layout.transpose(swap))
     low.emit(Depthwise(pixels, filters, op.window, out))
 
 
 @lowers(ConvSum)
 def conv_sum(low: Lowering, op: ConvSum, x: Value, w: Value, second_x: Value, second_w: Value) -> None:
-    element = low.precision.product(low.node)
+    element = low.multiplied_in()
     operands = _operand(low, op.first, x, w, element), _operand(low, op.second, second_x, second_w, element)
     out = pixel_epilogue(low)
     low.emit(Convolution(ConvProblem(operands, out, 1, element, _flops(out, w, second_w))))
 
 
-def _as_pixels(low: Lowering, x: Value, element: str) -> Tensor:
+def _as_pixels(low: Lowering, x: Value, element: Element) -> Tensor:
     """The rows of a matrix, or of a batch of them, as pictures of one pixel."""
     tensor, leading = low.tensor(x), range(x.rank - 1)
     adjacent = tensor.layout.axes[-1] == coalesce([Mode(x.shape[-1], 1)])
@@ -115,7 +116,7 @@ def _as_pixels(low: Lowering, x: Value, element: str) -> Tensor:
 
 @lowers(MatMul)
 def matmul(low: Lowering, op: MatMul, a: Value, b: Value) -> None:
-    element, shape = low.precision.product(low.node), low.node.outputs[0].shape
+    element, shape = low.multiplied_in(), low.node.outputs[0].shape
     order = tuple(range(len(shape)))
     if b.constant and math.prod(b.shape[:-2]) == 1:
         pixels, constants = _as_pixels(low, a, element), low.constants

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.graph.op import Primitive, as_tuple
+from weldnn.graph.core import Node, Value
+from weldnn.graph.op import Op, Primitive, as_tuple
 from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
@@ -97,3 +98,10 @@ class Moments(Primitive):
 
     def __str__(self) -> str:
         return f"moments over {list(self.of.axes)}"
+
+
+def anchor_of(node: Node) -> tuple[Op | None, tuple[Value, ...]]:
+    """A node's operator without its epilogue, and that operator's inputs."""
+    if isinstance(node.op, Fused):
+        return node.op.anchor, node.inputs[: node.op.arity]
+    return node.op, node.inputs

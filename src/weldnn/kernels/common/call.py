@@ -1,9 +1,9 @@
 """How a kernel family describes its launches.
 
 A `Task` is one launch's work. It offers configurations, and gives the `Call` for each. Among a call's arguments,
-numbers, strings and None are compiled in, a `Tensor` is a pointer that is read, a `Reader` or an `Epilogue` is
-generated code with what it needs, and the classes here stand for the rest. Tuples nest, named or not, but Triton 3.6
-takes no string or None inside one.
+numbers, strings, elements and None are compiled in, a `Tensor` is a pointer that is read, a `Reader` or an `Epilogue`
+is generated code with what it needs, and the classes here stand for the rest. Tuples nest, named or not, but Triton
+3.6 takes no string or None inside one.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from weldnn.graph.elements import Element
 from weldnn.graph.types import Shape
 from weldnn.kernels.common.tensor import Tensor
 
@@ -63,7 +64,7 @@ class Written:
 class Scratch:
     """A pointer to memory that is this launch's alone and starts undefined."""
 
-    element: str
+    element: Element
     count: int
 
 
@@ -113,9 +114,9 @@ class Task(ABC, Generic[Config]):
     tunable: ClassVar[bool] = True
     """Whether the tuner may run it on random numbers, if its inputs are all floats."""
 
-    @abstractmethod
-    def configs(self, target: Target) -> Sequence[Config]:
+    def configs(self, target: Target) -> Sequence[Any]:
         """The candidates, with the one to use untuned first."""
+        return [()]
 
     @abstractmethod
     def call(self, config: Config) -> Call: ...

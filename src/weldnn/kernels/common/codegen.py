@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from weldnn.graph.elements import BOOL, Element
 from weldnn.graph.ops.fused import Step
 from weldnn.graph.ops.pointwise import Cast
 from weldnn.graph.types import Array, DType
@@ -10,7 +11,7 @@ from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
 from weldnn.kernels.common.call import Aligned, Size, Written
 from weldnn.kernels.common.layout import Modes
-from weldnn.kernels.common.tensor import FLOATS, Tensor
+from weldnn.kernels.common.tensor import Tensor
 from weldnn.plan.kernel import Generated
 
 HEADER = """\
@@ -20,7 +21,8 @@ from weldnn.kernels.common import scalar
 from weldnn.kernels.common.intrinsics import narrow, widen
 """
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "equal": "==", "less": "<", "less_equal": "<=", "neg": "* -1"}
+_OPERATORS |= {"bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 """Written in place, which compiles faster than a call."""
 
 
@@ -76,8 +78,8 @@ class Code:
         if tensor.padded_to:
             columns = "c"
             value = f"tl.where(c < {self._item(Size(epilogue.frame.width))}, {value}, 0)"
-        if tensor.element in FLOATS:
-            value = f"narrow({value}, {tensor.element!r})"
+        if tensor.element.is_float:
+            value = f"narrow({value}, {tensor.element.name!r})"
         address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + ({columns or '0 * c'})"
         mask = f"rows & {self._column_mask(tensor, epilogue)}"
         return f"tl.store({address}, {value}, {mask}{_eviction(tensor, epilogue)})"
@@ -115,10 +117,10 @@ def _eviction(tensor: Tensor, epilogue: Epilogue) -> str:
     return ", eviction_policy='evict_first'" if epilogue.streaming and whole else ""
 
 
-def _unpacked(loaded: str, element: str) -> str:
-    if element in ("fp16", "bf16"):
+def _unpacked(loaded: str, element: Element) -> str:
+    if element.is_half:
         return f"widen({loaded})"
-    return f"{loaded} != 0" if element == "bool" else loaded
+    return f"{loaded} != 0" if element is BOOL else loaded
 
 
 def _literal(number: Array) -> str:
@@ -136,7 +138,7 @@ def _step(step: Step, approx: bool) -> str:
         return f"widen(narrow({converted}, 'fp16'))" if step.op.dtype == "float16" else converted
     function = step.op.function
     if function in _OPERATORS:
-        return f" {_OPERATORS[function]} ".join(operands)
+        return " ".join([operands[0], _OPERATORS[function], *operands[1:]])
     if approx and hasattr(scalar, f"approx_{function}"):
         function = f"approx_{function}"
-    return f"scalar.{function}({', '.join(operands)})"
+    return f"{'scalar' if hasattr(scalar, function) else 'tl'}.{function}({', '.join(operands)})"

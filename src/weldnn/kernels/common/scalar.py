@@ -1,6 +1,6 @@
-"""The functions of `graph/scalar.py`, under the same names, but for those that `codegen` writes as operators.
+"""The functions of `graph/scalar.py`, under the same names, but for operators and those that Triton has.
 
-Floats are float32 here, or float64 between two casts. A `approx_` twin stands in for a function when half precision
+Floats are float32 here, or float64 between two casts. An `approx_` twin stands in for a function when half precision
 was asked for, and every result of its launch is stored in it.
 """
 
@@ -55,26 +55,6 @@ def min(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def neg(x: tl.tensor) -> tl.tensor:
-    return x * -1
-
-
-@triton.jit
-def abs(x: tl.tensor) -> tl.tensor:
-    return tl.abs(x)
-
-
-@triton.jit
-def floor(x: tl.tensor) -> tl.tensor:
-    return tl.floor(x)
-
-
-@triton.jit
-def ceil(x: tl.tensor) -> tl.tensor:
-    return tl.ceil(x)
-
-
-@triton.jit
 def round(x: tl.tensor) -> tl.tensor:
     """Ties go to the even neighbour."""
     below = tl.floor(x)
@@ -91,26 +71,6 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp(x)
-
-
-@triton.jit
-def log(x: tl.tensor) -> tl.tensor:
-    return tl.log(x)
-
-
-@triton.jit
-def sin(x: tl.tensor) -> tl.tensor:
-    return tl.sin(x)
-
-
-@triton.jit
-def cos(x: tl.tensor) -> tl.tensor:
-    return tl.cos(x)
-
-
-@triton.jit
 def atan(x: tl.tensor) -> tl.tensor:
     """Halves the angle twice, which leaves a tangent small enough for the series."""
     flipped = tl.abs(x) > 1.0
@@ -120,11 +80,6 @@ def atan(x: tl.tensor) -> tl.tensor:
     square = t * t
     angle = 4.0 * t * (1.0 + square * (-1 / 3 + square * (1 / 5 + square * (-1 / 7 + square * (1 / 9)))))
     return tl.where(flipped, tl.where(x < 0, -1.5707963267948966, 1.5707963267948966) - angle, angle)
-
-
-@triton.jit
-def erf(x: tl.tensor) -> tl.tensor:
-    return tl.erf(x)
 
 
 @triton.jit
@@ -185,43 +140,8 @@ def approx_mish(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def equal(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a == b
-
-
-@triton.jit
-def less(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a < b
-
-
-@triton.jit
-def less_equal(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a <= b
-
-
-@triton.jit
-def bit_and(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a & b
-
-
-@triton.jit
-def bit_or(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a | b
-
-
-@triton.jit
-def bit_xor(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a ^ b
-
-
-@triton.jit
 def bit_not(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.int1:
         return x == 0
     else:
         return x ^ (tl.zeros_like(x) - 1)
-
-
-@triton.jit
-def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where(condition, a, b)

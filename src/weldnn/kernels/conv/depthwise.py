@@ -12,7 +12,7 @@ from weldnn.graph.window import Window
 from weldnn.kernels.common.access import Epilogue, fetch, finish, tile
 from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task, cdiv
 from weldnn.kernels.common.intrinsics import prefetch, program, release, wait, widen
-from weldnn.kernels.common.tensor import Tensor, size_of
+from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.tiles import tile_width, tiles
 from weldnn.kernels.common.window import UNIT_AXIS, check_axes, window_axes
 
@@ -118,7 +118,7 @@ class Depthwise(Task[Config]):
             return [Config(*tiles(self._strips(runs[0]), width, target)[0], runs[0])]
         configs, sums = [], 16 if self.out.scatters and target.arch != 90 else 32  # More would spill.
         for run in runs:
-            for warps, vector, widest in (4, 16 // size_of(self.x.element), 64), (4, 4, 64), (2, 4, 32), (4, 2, 64):
+            for warps, vector, widest in (4, 16 // self.x.element.size, 64), (4, 4, 64), (2, 4, 32), (4, 2, 64):
                 columns = tile_width(width, widest)
                 if columns > 16 and width % columns and width % 16 == 0:
                     columns = math.gcd(width, columns)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from weldnn.graph.elements import Element
 from weldnn.graph.window import Window
 from weldnn.kernels.common.access import Epilogue
 from weldnn.kernels.common.layout import channels_last
@@ -48,7 +49,7 @@ class ConvProblem:
     """Their products are summed."""
     out: Epilogue
     groups: int
-    element: str
+    element: Element
     flops: int
 
     @cached_property

@@ -5,8 +5,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from weldnn.graph.elements import FP32, TF32
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
-from weldnn.kernels.common.tensor import Tensor, size_of
+from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.conv import tma
 from weldnn.kernels.conv.problem import ConvConfig, ConvProblem
 
@@ -83,8 +84,8 @@ RANKED = 12
 
 
 def _shared_bytes(problem: ConvProblem, config: ConvConfig) -> int:
-    stages = config.stages + 2 * (problem.element == "fp32")  # Its operands are split in two on the way.
-    return (config.rows + config.columns) * config.depth * size_of(problem.element) * stages
+    stages = config.stages + 2 * (problem.element is FP32)  # Its operands are split in two on the way.
+    return (config.rows + config.columns) * config.depth * problem.element.size * stages
 
 
 def _steps(problem: ConvProblem, config: ConvConfig) -> int:
@@ -110,14 +111,14 @@ def _together(problem: ConvProblem, config: ConvConfig, target: Target) -> int:
 
 def _registers(problem: ConvProblem, config: ConvConfig) -> float:
     """What a thread holds during the main loop, where the tensor cores take their operands from registers."""
-    size, threads = size_of(problem.element), 32 * config.warps
+    size, threads = problem.element.size, 32 * config.warps
     sums = config.rows * config.columns / threads
     side = math.sqrt(32 * sums)  # Of a warp's part of the tile.
     fragments = 2 * side * config.depth * size / (4 * 32)
     copied = min(math.gcd(operand.channels * size, 16) for operand in problem.operands)
     addresses = 3 * (config.rows + config.columns) * config.depth * size / (copied * threads)
-    early = sum(sums * size_of(x.element) / 4 for x in _residuals(problem)) if config.early else 0
-    return (sums + fragments) * (2 if problem.element == "fp32" else 1) + addresses + early
+    early = sum(sums * x.element.size / 4 for x in _residuals(problem)) if config.early else 0
+    return (sums + fragments) * (2 if problem.element is FP32 else 1) + addresses + early
 
 
 def _residuals(problem: ConvProblem) -> list[Tensor]:
@@ -142,9 +143,9 @@ def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float
         rows = sum(max(part.pixels, 32 + part.pixels // 2) for part in tma.parts_of(config.box))
     elif rows < 64 and target.tensor_cores:  # It takes the older, slower instructions.
         rows *= 7
-    passes = {"fp32": 8, "tf32": 2}.get(problem.element, 1) if target.tensor_cores else 40
+    passes = {FP32: 8, TF32: 2}.get(problem.element, 1) if target.tensor_cores else 40
     compute = rows * config.columns * config.depth * passes / 4.2e6
-    load = (config.rows + config.columns) * config.depth * size_of(problem.element) / (2.2e5 if config.box else 1.2e5)
+    load = (config.rows + config.columns) * config.depth * problem.element.size / (2.2e5 if config.box else 1.2e5)
     each = cdiv(_programs(problem, config), target.sms)
     busy = each * (steps * math.hypot(compute, load) + area / 9900)
     latency = (1.35 if config.persistent else 1.9) + steps * 0.1 / (config.stages - 1)
@@ -154,9 +155,9 @@ def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float
 
 def _fitted(problem: ConvProblem, target: Target, tiles: Sequence[_Tile], deepest: int) -> Iterator[ConvConfig]:
     """The tiles cut down to the problem and the GPU. A step takes no more than `deepest`."""
-    size, whole = size_of(problem.element), max(operand.depth for operand in problem.operands)
+    size, whole = problem.element.size, max(operand.depth for operand in problem.operands)
     for rows, columns, depth_bytes, warps, stages in tiles:
-        if problem.element == "fp32" and rows * columns > 32 * warps * 64:  # It needs two accumulators.
+        if problem.element is FP32 and rows * columns > 32 * warps * 64:  # It needs two accumulators.
             warps *= 2
         if warps > 8 or rows > max(64, power_of_two(problem.pixels)):
             continue

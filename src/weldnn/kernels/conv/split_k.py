@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import FP32
 from weldnn.kernels.common.call import Counters, Scratch, Size
 from weldnn.kernels.common.intrinsics import arrives_last
 from weldnn.kernels.conv.problem import ConvConfig
@@ -23,7 +24,7 @@ def split_k_of(config: ConvConfig, tiles: int) -> SplitK | None:
         return None
     area = config.rows * config.columns
     together = min(8, max(2, 128 * config.warps * 32 // area))
-    return SplitK(Scratch("fp32", tiles * config.split_k * area), Counters(tiles), Size(config.split_k), together)
+    return SplitK(Scratch(FP32, tiles * config.split_k * area), Counters(tiles), Size(config.split_k), together)
 
 
 @triton.jit

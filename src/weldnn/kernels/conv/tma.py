@@ -16,6 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import FP32
 from weldnn.kernels.common.access import fetch, finish
 from weldnn.kernels.common.call import Aligned, Call, Size, TensorMap, cdiv
 from weldnn.kernels.common.intrinsics import BACKWARDS, dot, prefetch, release, wait
@@ -231,7 +232,7 @@ def suits(problem: ConvProblem) -> bool:
 
     tensors = [*problem.out.tensors, *(tensor for operand in problem.operands for tensor in (operand.x, operand.w))]
     small = all(tensor.storage.nbytes < 1 << 31 for tensor in tensors)
-    return problem.groups == 1 and problem.element != "fp32" and small and all(map(operand_suits, problem.operands))
+    return problem.groups == 1 and problem.element is not FP32 and small and all(map(operand_suits, problem.operands))
 
 
 def sizes(problem: ConvProblem) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import I32
 from weldnn.graph.ops.detection import Suppress
 from weldnn.graph.types import require
 from weldnn.kernels.common.access import Epilogue, Reader, read, store
@@ -110,7 +111,7 @@ class Suppression(Task[Block]):
             "boxes": self.boxes,
             "candidates": Reader(self.candidates, self.out.frame),
             "out": self.out,
-            "chosen": Scratch("i32", max(1, rows * limit)) if length > config.boxes else None,
+            "chosen": Scratch(I32, max(1, rows * limit)) if length > config.boxes else None,
             "length": Size(length),
             "limit": Size(limit),
             "overlap": Real(self.op.overlap),

@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import I32, I64, Element
 from weldnn.kernels.common.access import Epilogue, Reader, read, store
 from weldnn.kernels.common.call import Call, Size, Target, Task, Written, cdiv
 from weldnn.kernels.common.intrinsics import begin, widen
@@ -46,8 +47,8 @@ def _argument(runs: Runs | Epilogue, written: bool) -> _RunsArgument | None:
     return _RunsArgument(keys, positions, *map(Size, runs.keys.shape[1:]))
 
 
-def key_element(element: str) -> str:
-    return "i64" if element in ("i64", "u64", "u32") else "i32"
+def key_element(element: Element) -> Element:
+    return I64 if element.size == 8 or element.dtype == "uint32" else I32
 
 
 @triton.jit

@@ -1,13 +1,12 @@
 """How far two results are apart, for the tuner. It is measured on the GPU, because they can be large."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import triton
 import triton.language as tl
 
-from weldnn.kernels.common.call import Call, Size, Target, Task, Written
+from weldnn.kernels.common.call import Call, Size, Task, Written
 from weldnn.kernels.common.intrinsics import begin, widen
 from weldnn.kernels.common.tensor import Tensor
 
@@ -41,9 +40,6 @@ class Comparison(Task[tuple[()]]):
     a: Tensor
     b: Tensor
     result: Tensor
-
-    def configs(self, target: Target) -> Sequence[tuple[()]]:
-        return [()]
 
     def call(self, config: tuple[()]) -> Call:
         arguments = {"a": self.a, "b": self.b, "result": Written(self.result), "count": Size(self.a.shape[0])}

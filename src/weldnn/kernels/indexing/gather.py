@@ -8,6 +8,7 @@ from typing import ClassVar
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import BOOL
 from weldnn.graph.ops.index import BAD_INDEX
 from weldnn.kernels.common.access import Epilogue, Reader, read, store, tile
 from weldnn.kernels.common.call import Aligned, Call, Fault, Size, Target, Task
@@ -29,7 +30,7 @@ def gather(
     height: int,
     width: int,
     WHOLE_ROWS: tl.constexpr,
-    BOOL: tl.constexpr,
+    IS_BOOL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
@@ -54,7 +55,7 @@ def gather(
         value = read(x, m, at, live & good, columns)
     else:
         value = read(x, (m // inner // picks * size + at) * inner + m % inner, c, live & good, columns)
-    store(out, (value != 0 if BOOL else widen(value),), m, c, rows, columns)
+    store(out, (value != 0 if IS_BOOL else widen(value),), m, c, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -85,5 +86,5 @@ class Gathering(Task[Tile]):
             picks=Size(frame.shape[self.axis]),
             inner=inner,
             WHOLE_ROWS=self.indices.shape[frame.columns[0]] == 1,
-            BOOL=self.x.element == "bool",
+            IS_BOOL=self.x.element is BOOL,
         )

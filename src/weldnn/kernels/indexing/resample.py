@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import BOOL
 from weldnn.graph.types import require
 from weldnn.kernels.common.access import Epilogue, filled, store, tile
 from weldnn.kernels.common.call import Call, Size, Target, Task
@@ -42,7 +43,7 @@ def resample(
     width: int,
     FILL: tl.constexpr,
     WEIGHTED: tl.constexpr,
-    BOOL: tl.constexpr,
+    IS_BOOL: tl.constexpr,
     TAPS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -77,7 +78,7 @@ def resample(
             total += value * weight
         else:
             total = tl.where(inside, value, tl.full((1, 1), FILL, total.dtype))
-    store(out, (total != 0 if BOOL else total,), m, c, rows, columns)
+    store(out, (total != 0 if IS_BOOL else total,), m, c, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,6 @@ class Resample(Task[Tile]):
             axes=self.axes,
             FILL=self.fill,
             WEIGHTED=any(axis.weighted for axis in self.axes),
-            BOOL=self.x.element == "bool",
+            IS_BOOL=self.x.element is BOOL,
             TAPS=math.prod(axis.taps for axis in self.axes),
         )

@@ -11,6 +11,7 @@ from typing import ClassVar
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import BOOL
 from weldnn.graph.ops.index import BAD_INDEX, SortedScatter
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Reader, read, store, tile
@@ -61,7 +62,7 @@ def scatter(
     width: int,
     COMBINE: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
-    BOOL: tl.constexpr,
+    IS_BOOL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
@@ -89,7 +90,7 @@ def scatter(
             source = read(sources, line + start + turn, column, hit, hit).to(m.dtype)
             update = widen(read(updates, line + source, c, hit, columns))
             value = tl.where(hit, _combined(value, update, COMBINE).to(value.dtype), value)
-    store(out, (value != 0 if BOOL else value,), m, c, rows, columns)
+    store(out, (value != 0 if IS_BOOL else value,), m, c, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Scattering(Task[Tile]):
     def call(self, config: Tile) -> Call:
         frame, picks, combine = self.out.frame, self.updates.shape[self.op.axis], self.op.combine
         given = replace(frame, shape=self.updates.shape)
-        if self.x.element == "bool":  # As bytes, a sum of many would wrap round to false.
+        if self.x.element is BOOL:  # As bytes, a sum of many would wrap round to false.
             combine = {"add": "max"}.get(combine, combine)
         return tiled(
             scatter,
@@ -124,5 +125,5 @@ class Scattering(Task[Tile]):
             steps=Size(picks.bit_length()),
             COMBINE=combine or None,
             WHOLE_ROWS=all(self.indices.shape[axis] == 1 for axis in frame.columns),
-            BOOL=self.x.element == "bool",
+            IS_BOOL=self.x.element is BOOL,
         )

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import FP32, Element
 from weldnn.graph.ops.attention import Attention
 from weldnn.kernels.common.access import Epilogue, store
 from weldnn.kernels.common.call import Aligned, Call, Real, Size, Target, Task, cdiv, power_of_two
 from weldnn.kernels.common.intrinsics import begin, dot, narrow, release, widen
 from weldnn.kernels.common.layout import Mode
-from weldnn.kernels.common.tensor import Tensor, size_of
+from weldnn.kernels.common.tensor import Tensor
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -141,10 +142,10 @@ class FusedAttention(Task[Config]):
     v: Tensor
     bias: Tensor | None
     out: Epilogue
-    element: str
+    element: Element
 
     def _held(self, size: int) -> int:
-        return min(max(power_of_two(size), 16), _DEEPEST // size_of(self.element))
+        return min(max(power_of_two(size), 16), _DEEPEST // self.element.size)
 
     def _programs(self, config: Config) -> int:
         *batch, queries, width = self.out.frame.shape
@@ -155,7 +156,7 @@ class FusedAttention(Task[Config]):
             shapes = [(256, 256, 4, 1)]
         elif not target.tensor_cores:
             return [Config(32, 32, 4, 1, 16), Config(64, 16, 4, 1, 16), Config(16, 32, 2, 1, 16)]
-        elif self.element == "fp32":  # Each operand is held twice, as a leading part and a remainder.
+        elif self.element is FP32:  # Each operand is held twice, as a leading part and a remainder.
             shapes = [(64, 32, 4, 2), (32, 32, 2, 2), (64, 64, 4, 2), (16, 32, 2, 2)]
         else:
             shapes = [(64, 64, 4, 2), (32, 64, 2, 2), (64, 32, 4, 3), (64, 128, 4, 2), (16, 64, 2, 2)]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import Element
 from weldnn.kernels.common.access import Epilogue, Reader, read, store, tile
 from weldnn.kernels.common.call import Aligned, Call, Target, Task, cdiv, power_of_two
 from weldnn.kernels.common.intrinsics import begin, dot, narrow, release, widen
-from weldnn.kernels.common.tensor import size_of
 
 
 class Config(NamedTuple):
@@ -58,7 +58,7 @@ class MatrixProduct(Task[Config]):
     a: Reader
     b: Reader
     out: Epilogue
-    element: str
+    element: Element
 
     @property
     def _sizes(self) -> tuple[int, int, int]:
@@ -69,7 +69,7 @@ class MatrixProduct(Task[Config]):
         return self.out.frame.height // height * cdiv(height, config.rows) * cdiv(width, config.columns)
 
     def configs(self, target: Target) -> Sequence[Config]:
-        depth = 64 // size_of(self.element)
+        depth = 64 // self.element.size
         shapes = [(128, 128, depth, 8), (64, 64, 2 * depth, 4), (64, 32, 2 * depth, 4), (32, 32, 2 * depth, 4)]
         if not target.tensor_cores:
             shapes = [(64, 64, 16, 4), (64, 32, 16, 4), (32, 32, 16, 4)]

@@ -12,7 +12,7 @@ from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, filled, store, tile
 from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task
 from weldnn.kernels.common.intrinsics import begin, widen
-from weldnn.kernels.common.tensor import FLOATS, NUMPY_TYPES, Tensor
+from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.tiles import Tile, tiled, tiles
 from weldnn.kernels.common.window import check_axes, origins, shifts, window_axes
 
@@ -89,7 +89,7 @@ class Pooling(Task[Tile]):
     def call(self, config: Tile) -> Call:
         op, x = self.op, self.x
         if isinstance(op, MaxPool):
-            kind, start = op.indices or "max", -float("inf") if x.element in FLOATS else lowest(NUMPY_TYPES[x.element])
+            kind, start = op.indices or "max", -float("inf") if x.element.is_float else lowest(x.element.dtype)
         else:
             kind, start = "padded mean" if op.count_padding else "mean", 0.0
         return tiled(

@@ -186,9 +186,6 @@ class AnySet(Task[tuple[()]]):
     flags: Tensor
     result: Tensor
 
-    def configs(self, target: Target) -> Sequence[tuple[()]]:
-        return [()]
-
     def call(self, config: tuple[()]) -> Call:
         arguments = {"flags": self.flags, "result": Written(self.result), "count": Aligned(self.flags.shape[0])}
         return Call(any_set, (1,), arguments | {"BLOCK": 16384}, 32)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import BOOL
 from weldnn.graph.ops.reduce import Normalize, neutral
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Reader, filled, read, store
 from weldnn.kernels.common.call import Aligned, Call, Counters, Real, Scratch, Size, Target, Task, cdiv, power_of_two
 from weldnn.kernels.common.intrinsics import arrives_last, begin, quick_reciprocal, release, widen
-from weldnn.kernels.common.tensor import FLOATS, NUMPY_TYPES
 
 
 class Config(NamedTuple):
@@ -89,7 +89,7 @@ def reduce(
     parts: int,
     KIND: tl.constexpr,
     NEUTRAL: tl.constexpr,
-    BOOL: tl.constexpr,
+    IS_BOOL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
@@ -116,7 +116,7 @@ def reduce(
             result = along_rows(lanes, KIND)
         if KIND == "mean":
             result = result / length
-        store(out, (result != 0 if BOOL else result,), m, m * 0, rows, rows)
+        store(out, (result != 0 if IS_BOOL else result,), m, m * 0, rows, rows)
 
 
 @triton.jit
@@ -258,7 +258,7 @@ class Reduction(Task[Config]):
             "BN": config.columns,
         }
         if self._splits:
-            partial = "fp32" if element in FLOATS else element
+            partial = element.accumulator
             arguments["partials"] = Scratch(partial, 2 * config.split * height) if split else None
             arguments["counters"] = Counters(blocks) if split else None
             arguments["parts"] = Size(config.split) if split else 1
@@ -268,7 +268,7 @@ class Reduction(Task[Config]):
         else:
             function = reduce if self._splits else arg_extreme
             arguments["KIND"] = self.kind.removeprefix("arg")
-            arguments["NEUTRAL"] = neutral(self.kind, NUMPY_TYPES["fp32" if element in FLOATS else element])
+            arguments["NEUTRAL"] = neutral(self.kind, element.accumulator.dtype)
             if self._splits:
-                arguments["BOOL"] = element == "bool"
+                arguments["IS_BOOL"] = element is BOOL
         return Call(function, (blocks * config.split,), arguments, config.warps)

@@ -110,7 +110,7 @@ def _scatter(b: Tracer, axis: int, reduction: str, x: Value, indices: Value, upd
 
 
 def true_positions(b: Tracer, mask: Value) -> Value:
-    """The flat positions of the elements that are not zero. Their number is a question that the plan depends on."""
+    """The flat positions of the elements that are not zero. Their number is a data-dependent shape."""
     flags = b.reshape(b.cast(mask, BOOL), [mask.type.size])
     if flags.constant or mask.type.size == 0:
         return b.constant(np.flatnonzero(b.known(flags)) if flags.constant else [], INT64)

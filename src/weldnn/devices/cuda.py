@@ -1,0 +1,54 @@
+"""The `cuda` device."""
+
+from weldnn.compiler import planner
+from weldnn.compiler.assemble import Choice
+from weldnn.compiler.lowering import Lowered
+from weldnn.devices.base import isolating
+from weldnn.errors import DeviceError
+from weldnn.graph.core import Graph
+from weldnn.graph.options import Options
+from weldnn.runtime.executable import Executable
+from weldnn.runtime.gpu import Gpu
+from weldnn.toolchain.loader import Loader
+from weldnn.toolchain.triton_internals import TooLarge
+
+
+class CudaDevice:
+    def __init__(self, gpu: Gpu, options: Options) -> None:
+        self.name = gpu.device
+        self.options, self.loader = options, Loader(gpu)
+        self._has_planned = False
+
+    def prepare(self, graph: Graph, tune: bool) -> Executable:
+        target = self.loader.target
+        lowered = planner.lower(graph, self.options, target)
+        choices = planner.untuned(lowered, target)
+        with self.loader.gpu:
+            is_another_size, self._has_planned = self._has_planned, True
+            if not tune:
+                return self.load(lowered, choices, is_another_size)
+            from weldnn.tuning.tuner import Tuner
+
+            tuner = Tuner(self.loader)
+            executable = self.load(lowered, tuner.choose(lowered.work, choices))
+            tuner.schedule(executable)
+            return executable
+
+    def load(self, lowered: Lowered, choices: list[Choice], expect_more_sizes: bool = False) -> Executable:
+        """A kernel that does not fit this GPU gives way to its task's next candidate."""
+        tried: list[set[object]] = [set() for _ in choices]
+        while True:
+            planned = planner.assemble(lowered, choices)
+            if expect_more_sizes:
+                self.loader.compile_ahead(planned.plan.kernels, planner.at_other_sizes(lowered, self.loader.target))
+            functions, failures = self.loader.functions(planned.plan.kernels)
+            if not failures:
+                constants = self.loader.constants(planned.packings)
+                return Executable(self.loader.stream, planned.plan, functions, constants, isolating())
+            for index, (work, launch) in enumerate(zip(lowered.work, planned.plan.launches, strict=True)):
+                if launch.kernel in failures:
+                    tried[index].add(choices[index].config)
+                    others = [c for c in work.task.configs(self.loader.target) if c not in tried[index]]
+                    if not others or not isinstance(failures[launch.kernel], TooLarge):
+                        raise DeviceError(f"{work.where}: its kernel cannot be built: {failures[launch.kernel]}")
+                    choices[index] = Choice(others[0])

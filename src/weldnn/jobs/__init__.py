@@ -1,0 +1,1 @@
+"""Files and folders to records, in one process or on Ray."""

@@ -1,0 +1,173 @@
+"""`Net`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from weldnn.devices.base import Device, Timings
+from weldnn.engine.saved import Engine, save
+from weldnn.errors import InputError
+from weldnn.graph.core import Graph
+from weldnn.graph.options import Options
+from weldnn.graph.types import Array, TensorSpec
+from weldnn.net import signature
+from weldnn.net.programs import Programs
+from weldnn.net.turns import Turns
+
+if TYPE_CHECKING:
+    from weldnn.net.queue import RunQueue
+
+Inputs = ArrayLike | Mapping[str, Any] | Any
+"""An array on the host or, through DLPack, on the GPU; or a dict of them by input name."""
+
+READ_AHEAD = 2
+"""How many batches `map` has taken beyond the one whose result it gives."""
+
+
+class Net:
+    """A network that is ready to run. `load` makes one. Threads may share it; their runs take turns."""
+
+    def __init__(self, model: Graph | Engine, device: Device, options: Options) -> None:
+        self.device: str = device.name
+        """Where it really runs."""
+        self.precision = options.precision
+        self.inputs: list[TensorSpec] = list(model.specs.values())
+        self.metadata: dict[str, str] = dict(model.metadata)
+        self._specs, self._turns = model.specs, Turns()
+        if isinstance(model, Engine):  # Its graph may never be needed.
+            self.outputs, self._output_names = model.outputs, [spec.name for spec in model.outputs]
+        else:
+            self._output_names = list(model.outputs)
+        graph = (lambda: model.graph) if isinstance(model, Engine) else lambda: model
+        self._options, self._programs = options, Programs(graph, device, self._turns)
+        self._on_gpu = self.device.startswith("cuda")
+        self._queue: RunQueue | None = None
+        self._checked: tuple[Any, ...] | None = None
+
+    @functools.cached_property
+    def outputs(self) -> list[TensorSpec]:
+        return signature.output_specs(self._programs.graph())
+
+    def run(self, inputs: Inputs, *, out: Any = None, stream: Any = None) -> dict[str, Any]:
+        """Takes an array, or a dict of them by input name. The results are the caller's, in the order of `outputs`.
+
+        Host arrays give NumPy arrays. If any input is a DLPack array on the GPU, so are the results.
+
+        Args:
+            out: A buffer for the result, or a dict of them by output name, on the host or the GPU.
+            stream: A CUDA stream. The run comes after what is queued on it and before what follows, and the call does
+                not wait for results that stay on the GPU. Without it, the results are complete on return.
+        """
+        feeds = signature.as_feeds(self._specs, inputs, self._on_gpu)
+        if out is not None or stream is not None or any(type(x) is not np.ndarray for x in feeds.values()):
+            return self._start(feeds, out, stream)()
+        shapes = tuple([array.shape for array in feeds.values()])
+        if shapes != self._checked:
+            if apart := signature.pictures_apart(self._specs, dict(zip(feeds, shapes, strict=True))):
+                return self._run_apart(feeds, *apart)
+            self._checked = shapes
+        with self._turns.running:
+            return self._programs.find(feeds).run(feeds)
+
+    def map(self, batches: Iterable[Inputs]) -> Iterator[dict[str, Any]]:
+        """What `run` gives for each batch, in order. On a GPU, copies and transfers overlap the computing.
+
+        It reads at most two batches ahead, and is finished with each when it asks for the next. An error is raised in
+        its batch's turn. The iterator may be dropped at any time.
+        """
+        if isinstance(batches, Mapping | str) or not hasattr(batches, "__iter__"):
+            raise InputError(f"map takes an iterable of batches, not {type(batches).__name__}")
+        return self._overlapped(iter(batches)) if self._on_gpu else (self.run(batch) for batch in batches)
+
+    def profile(self, inputs: Inputs) -> Timings:
+        """For each step in order: the names of the layers that it computes, and its seconds when run alone."""
+        feeds = signature.as_feeds(self._specs, inputs)
+        if signature.pictures_apart(self._specs, {name: array.shape for name, array in feeds.items()}):
+            raise InputError("the model is fixed at batch 1, so profile it with one picture")
+        with self._turns.running:
+            return self._programs.find(feeds).profile(feeds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an engine, which `load` opens: the graph, the weights and, on a GPU, the prepared shapes' plans."""
+        with self._turns.running:
+            self._turns.check_open()
+            save(path, self._programs.graph(), self.outputs, self._options, self._programs.prepared(), self._on_gpu)
+
+    def close(self) -> None:
+        """Gives back the device's memory and the weights. Results stay valid."""
+        with self._turns.planning, self._turns.running:
+            was_open, self._turns.closed = not self._turns.closed, True
+            self._programs.close()
+            if self._queue:
+                self._queue.close()
+                self._queue = None
+            if was_open:
+                self.outputs = self.outputs  # It is worked out while there is a graph.
+                del self._programs.graph
+
+    def __enter__(self) -> Net:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<weldnn.Net on {self.device} in {self.precision}: {', '.join(map(str, self.inputs))}>"
+
+    def _open_queue(self) -> RunQueue:
+        with self._turns.running:
+            self._turns.check_open()
+            if not self._on_gpu:
+                raise InputError(f"a network on {self.device} cannot feed one on a GPU")
+            if not self._queue:
+                from weldnn.net.queue import RunQueue
+
+                self._queue = RunQueue(self._specs, self._programs)
+            return self._queue
+
+    def _start(self, feeds: dict[str, Any], out: Any = None, stream: Any = None) -> Callable[[], dict[str, Any]]:
+        """Begins a run, and gives the function that finishes it."""
+        out = {} if out is None else signature.as_out(self._output_names, out)
+        handle = None if stream is None else signature.as_stream(stream)
+        if self._on_gpu:
+            return self._open_queue().start(feeds, out, handle)
+        buffers = {name: signature.host_buffer(name, buffer) for name, buffer in out.items()}
+        results = self.run(feeds)
+        signature.check_out(buffers, results)
+        for name, buffer in buffers.items():
+            buffer[...] = results[name]
+        return lambda: results | out
+
+    def _overlapped(self, batches: Iterator[Inputs]) -> Iterator[dict[str, Any]]:
+        queued: deque[Callable[[], dict[str, Any]]] = deque()
+        failure = None
+        while True:
+            try:
+                queued.append(self._start(signature.as_feeds(self._specs, next(batches), deferring=True)))
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error
+                break
+            if len(queued) > READ_AHEAD:
+                yield queued.popleft()()
+        while queued:
+            yield queued.popleft()()
+        if failure:
+            raise failure
+
+    def _run_apart(self, feeds: dict[str, Array], count: int, batched: list[str]) -> dict[str, Array]:
+        if count == 0:  # One blank picture shows the results' shapes.
+            feeds = feeds | {name: np.zeros((1, *feeds[name].shape[1:]), feeds[name].dtype) for name in batched}
+        runs = [self.run(feeds | {name: feeds[name][i : i + 1] for name in batched}) for i in range(count or 1)]
+        for run in runs:
+            for name, array in run.items():
+                signature.check_stacking(name, array.shape, runs[0][name].shape)
+        return {name: np.concatenate([run[name] for run in runs])[:count] for name in runs[0]}

@@ -1,0 +1,274 @@
+"""A network's inputs and outputs: what they are, and whether a caller's arrays and shapes suit them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weldnn.errors import InputError, ModelError
+from weldnn.graph.core import Graph, suggestion
+from weldnn.graph.ops.conv import MatMul
+from weldnn.graph.ops.reduce import AlongAxes
+from weldnn.graph.trace import DataDependentShape, specialize
+from weldnn.graph.types import FLOAT32, Array, Shape, TensorSpec, TensorType
+
+Shapes = dict[str, Shape]
+ShapesArgument = Sequence[int] | Mapping[str, Sequence[int]] | Sequence[Sequence[int] | Mapping[str, Sequence[int]]]
+
+
+class Chained(NamedTuple):
+    """An input that another network makes, such as one that resizes pictures. It is not public.
+
+    It stands for `np.concatenate([the one output of net.run(item) for item in items])`, in `run` and in `map`:
+
+        network.run({"image": Chained(letterbox, [picture, other_picture]), "scales": scales})
+        network.map(Chained(letterbox, pictures) for pictures in batches)
+
+    On a GPU each item goes up as it is, `net` runs on it with its plan for that shape, and the result is written into
+    the input with no download and no wait on the host. Results are host arrays. There must be at least one item; each
+    is what `net.run` takes, and all must give the same shape, in the input's own type. Both networks are on one device.
+    """
+
+    net: Any
+    items: Sequence[Any]
+
+
+def is_on_gpu(given: Any) -> bool:
+    """Whether it is a DLPack array in CUDA's device memory or managed memory."""
+    try:
+        return given.__dlpack_device__()[0] in (2, 13)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _by_name(specs: Mapping[str, TensorSpec], given: Any, what: str) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        if len(specs) != 1:
+            raise InputError(f"the model has inputs {list(specs)}: give a dict with {what} for each")
+        return dict.fromkeys(specs, given)
+    for name in given:
+        if name not in specs:
+            raise InputError(f"the model has no input {name!r}, only {list(specs)}{suggestion(name, specs)}")
+    return given
+
+
+def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any, deferring: bool = False) -> dict[str, Any]:
+    """The caller's inputs as host arrays of the declared types, in the model's order.
+
+    With `deferring`, GPU arrays and `Chained` are left as they are.
+    """
+    given, feeds = _by_name(specs, inputs, "an array"), {}
+    for name, spec in specs.items():
+        if name not in given:
+            raise InputError(f"input {spec} is missing")
+        array = given[name]
+        if type(array) is not np.ndarray and (isinstance(array, Chained) or is_on_gpu(array)):
+            if deferring:
+                feeds[name] = array
+                continue
+            if not isinstance(array, Chained):
+                raise InputError(f"input {name!r} is on a GPU, but a host array is needed here")
+            array = np.concatenate([y for item in array.items for y in array.net.run(item).values()])
+        try:
+            array = np.asarray(array)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"input {name!r} is not an array: {error}") from None
+        feeds[name] = array if array.dtype == spec.dtype else _convert(array, spec)
+    return feeds
+
+
+def _convert(array: Array, spec: TensorSpec) -> Array:
+    if array.dtype.kind in ("fiub" if spec.dtype.kind == "f" else "iub"):
+        with np.errstate(over="ignore"):
+            converted = array.astype(spec.dtype)
+        if spec.dtype.kind == "f" or np.array_equal(converted, array):
+            return converted
+    raise InputError(f"input {spec.name!r} holds {array.dtype} values, which are not {spec.dtype}")
+
+
+def as_out(names: Sequence[str], out: Any) -> dict[str, Any]:
+    """The `out` argument by output name. It may leave some out."""
+    if not isinstance(out, Mapping):
+        if len(names) != 1:
+            raise InputError(f"out: the model has outputs {list(names)}: give a dict of buffers by name")
+        return {names[0]: out}
+    for name in out:
+        if name not in names:
+            raise InputError(f"out: the model has no output {name!r}, only {list(names)}{suggestion(name, names)}")
+    return dict(out)
+
+
+def host_buffer(name: str, given: Any) -> Array:
+    """A view through which results reach the caller's buffer."""
+    if is_on_gpu(given):
+        raise InputError(f"out {name!r} is on a GPU, but the network is not")
+    try:
+        array = given if isinstance(given, np.ndarray) else np.from_dlpack(given)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        raise InputError(f"out {name!r} must be an array that can be written, not {type(given).__name__}") from None
+    if not array.flags.writeable:
+        raise InputError(f"out {name!r} is read-only")
+    return array
+
+
+def check_out(buffers: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+    for name, buffer in buffers.items():
+        given, needed = (TensorType(x.dtype, x.shape) for x in (buffer, results[name]))
+        if given != needed:
+            raise InputError(f"out {name!r} is {given}, but the result is {needed}")
+
+
+def check_stacking(name: str, shape: Shape, stacked: Shape) -> None:
+    if shape != (1, *stacked[1:]):
+        raise InputError(
+            f"the model is fixed at batch 1 and its output {name!r} of shape {shape} "
+            "cannot be stacked, so run the pictures one at a time"
+        )
+
+
+def as_stream(stream: Any) -> int:
+    """The handle of a stream of PyTorch, CuPy or cuda.core, or the handle itself."""
+    if protocol := getattr(stream, "__cuda_stream__", None):
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 1 << 64:
+        raise InputError(f"stream must be a CUDA stream of PyTorch or CuPy, or its handle, not {stream!r}")
+    return handle
+
+
+def fits(spec: TensorSpec, shape: Shape) -> bool:
+    if spec.shape is None:
+        return True
+    sizes = zip(spec.shape, shape, strict=False)
+    return len(spec.shape) == len(shape) and all(want == got for want, got in sizes if isinstance(want, int))
+
+
+def pictures_apart(specs: Mapping[str, TensorSpec], shapes: Shapes) -> tuple[int, list[str]] | None:
+    """Checks the shapes. If they hold a batch for a model fixed at one picture: its size, and the inputs with it."""
+    batched = []
+    for name, shape in shapes.items():
+        spec = specs[name]
+        if fits(spec, shape):
+            continue
+        if not (len(shape) > 1 and spec.shape and spec.shape[0] == 1 and fits(spec, (1, *shape[1:]))):
+            raise InputError(f"input {spec} cannot take shape {shape}{_advice(spec, shape)}")
+        batched.append(name)
+    counts = {shapes[name][0] for name in batched}
+    if len(counts) > 1:
+        raise InputError(f"inputs {batched} hold different numbers of pictures")
+    return (counts.pop(), batched) if batched else None
+
+
+def _advice(spec: TensorSpec, shape: Shape) -> str:
+    if fits(spec, (1, *shape)):
+        return "; add a batch axis, as in x[None]"
+    if len(shape) >= 3 and fits(spec, (1, shape[-1], *shape[-3:-1])):
+        return "; it takes a batch with channels before height and width"
+    if len(shape) == len(spec.shape or ()) and shape[1:2] == (spec.shape or ())[1:2]:
+        return "; `shapes=` can override the declared size when loading"
+    return ""
+
+
+def declared_shapes(specs: Mapping[str, TensorSpec]) -> Shapes | None:
+    shapes = {name: spec.declared for name, spec in specs.items() if spec.declared is not None}
+    return shapes if len(shapes) == len(specs) else None
+
+
+def as_shapes(specs: Mapping[str, TensorSpec], argument: Any) -> list[Shapes]:
+    """The `shapes` argument as full sets of input shapes. One shape or one dict may stand alone."""
+    alone = isinstance(argument, Mapping) or not np.iterable(argument) or any(map(np.isscalar, argument))
+    sets = []
+    for entry in [argument] if alone else argument:
+        given, shapes = _by_name(specs, entry, "a shape"), {}
+        for name, spec in specs.items():
+            shape: Any = given.get(name, spec.declared)
+            if not np.iterable(shape) or not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+                raise InputError(f"shapes: input {spec} needs a shape of whole numbers, not {shape!r}")
+            shapes[name] = tuple(map(int, shape))
+            if spec.shape is not None and len(spec.shape) != len(shapes[name]):
+                raise InputError(f"shapes: input {spec} cannot take shape {shapes[name]}, which has another rank")
+        sets.append(shapes)
+    return sets
+
+
+def _output_types(graph: Graph, shapes: Shapes) -> list[TensorType] | None:
+    try:
+        return [value.type for value in specialize(graph, shapes).outputs.values()]
+    except (ModelError, DataDependentShape):
+        return None
+
+
+def _keeps_pictures_apart(graph: Graph, ones: Shapes, shapes: Shapes, count: int) -> bool:
+    """Whether a batch stacks the results, makes every tensor `count` times larger, and lengthens no sum."""
+    try:
+        single, batch = specialize(graph, ones), specialize(graph, shapes)
+    except (ModelError, DataDependentShape):
+        return False
+    stacked = [(count, *value.shape[1:]) for value in single.outputs.values() if value.shape[:1] == (1,)]
+    grown = {(size * count, length) for size, length in _work(single)}
+    return [value.shape for value in batch.outputs.values()] == stacked and _work(batch) == grown
+
+
+def _work(graph: Graph) -> set[tuple[int, int]]:
+    """The size of each tensor, with the length of the axes that it is computed along."""
+    work = {(value.type.size, 1) for value in graph.inputs.values()}
+    for node in graph.nodes:
+        axes = node.op.axes if isinstance(node.op, AlongAxes) else (-1,) if isinstance(node.op, MatMul) else ()
+        length = math.prod(node.inputs[0].shape[axis] for axis in axes)
+        work.update((value.type.size, length) for value in node.outputs)
+    return work
+
+
+def admit_shapes(graph: Graph, shapes: Shapes) -> tuple[Graph, Shapes]:
+    """Frees the declared sizes that these shapes override, and gives the shapes to prepare.
+
+    A batch of 1 stays fixed, and pictures run apart, unless the graph itself keeps them apart.
+    """
+    ones = {
+        name: (1, *shape[1:]) if len(shape) > 1 and (graph.specs[name].shape or ())[:1] == (1,) else shape
+        for name, shape in shapes.items()
+    }
+    if ones != shapes:
+        count = next(shape[0] for name, shape in shapes.items() if shape != ones[name])
+        shapes = shapes if _keeps_pictures_apart(graph, ones, shapes, count) else ones
+    specs = dict(graph.specs)
+    for name, spec in graph.specs.items():
+        if spec.shape is not None and not fits(spec, shapes[name]):
+            sizes = zip(spec.shape, shapes[name], strict=True)
+            specs[name] = replace(spec, shape=tuple(None if isinstance(n, int) and n != m else n for n, m in sizes))
+    return (graph if specs == graph.specs else replace(graph, specs=specs, output_specs={})), shapes
+
+
+def output_specs(graph: Graph) -> list[TensorSpec]:
+    """What the model states, or else what its shapes show: a size that changes with the free ones is free."""
+    stated = [graph.output_specs.get(name) for name in graph.outputs]
+    if all(spec and spec.shape is not None for spec in stated):
+        return list(filter(None, stated))
+    distinct = {str(shapes): shapes for shapes in sample_shapes(graph.specs)}.values()
+    samples = list(filter(None, (_output_types(graph, shapes) for shapes in distinct)))
+    specs = []
+    for index, (name, spec) in enumerate(zip(graph.outputs, stated, strict=True)):
+        types = [sample[index] for sample in samples]
+        if not types or len({t.rank for t in types}) > 1:
+            specs.append(spec or TensorSpec(name, types[0].dtype if types else FLOAT32, None))
+        else:
+            axes = zip(*(t.shape for t in types), strict=True)
+            specs.append(TensorSpec(name, types[0].dtype, tuple(n[0] if len(set(n)) == 1 else None for n in axes)))
+    return specs
+
+
+def sample_shapes(specs: Mapping[str, TensorSpec]) -> Iterable[Shapes]:
+    """Likely input shapes: the usual ones, then with a larger batch, then with larger pictures."""
+    if any(spec.shape is None for spec in specs.values()):
+        return
+    for batch, size in (1, 1), (2, 1), (1, 2):
+        shapes = {}
+        for name, spec in specs.items():
+            free = spec.shape or ()
+            base = spec.declared or tuple(n if isinstance(n, int) else 224 if i else 1 for i, n in enumerate(free))
+            factors = [1 if isinstance(n, int) else size if i else batch for i, n in enumerate(free)]
+            shapes[name] = tuple(n * factor for n, factor in zip(base, factors, strict=True))
+        yield shapes

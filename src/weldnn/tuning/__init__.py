@@ -1,0 +1,1 @@
+"""Timing alternatives on a GPU."""

@@ -1,0 +1,138 @@
+"""The tuner. It checks each candidate before it times it, and caches what it finds.
+
+Candidates are first timed with their sizes as arguments, so that layers share their kernels. The best few of each
+layer are then compiled with the sizes as constants, and timed again. Last, the whole plan is timed to choose how its
+launches overlap.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from weldnn.compiler import planner
+from weldnn.compiler.assemble import Choice
+from weldnn.compiler.lowering import Work
+from weldnn.plan.plan import Launch, Schedule
+from weldnn.runtime.executable import Executable
+from weldnn.toolchain import cache, triton_internals
+from weldnn.toolchain.loader import Loader
+from weldnn.tuning.progress import progress
+from weldnn.tuning.trial import Bench, Candidate, Trial, comparison
+
+FINALISTS = 4
+_WITHIN = 1.15
+"""A finalist is at most this much slower than the best."""
+
+log = logging.getLogger("weldnn.tune")
+
+
+@dataclass
+class _Problem:
+    work: Work
+    untuned: Candidate
+    configs: Sequence[Any]
+    times: dict[Choice, float] = field(default_factory=dict)
+
+    def ranking(self) -> list[Choice]:
+        return sorted(self.times, key=self.times.__getitem__)
+
+    def finalists(self) -> list[Choice]:
+        near = [c for c in self.ranking() if self.times[c] <= _WITHIN * min(self.times.values())]
+        return [Choice(choice.config, specialized=True) for choice in near[:FINALISTS]]
+
+
+class Tuner:
+    """The context must be current."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._bench = loader, Bench(loader)
+
+    def choose(self, works: Sequence[Work], untuned: Sequence[Choice]) -> list[Choice]:
+        keys, chosen, problems = list[str | None](), dict[str | None, Choice](), dict[str, _Problem]()
+        for work, choice in zip(works, untuned, strict=True):
+            specialized = Candidate.of(work, Choice(choice.config, specialized=True))
+            if not (work.task.tunable and specialized.takes_noise):
+                keys.append(None)
+                continue
+            configs = work.task.configs(self._loader.target)
+            keys.append(key := self._key(self._kernel_key(specialized.launch), specialized.launch.grid, configs))
+            if stored := cache.read("tuning", key):
+                index, is_specialized = json.loads(stored)
+                chosen[key] = Choice(configs[index], is_specialized)
+            elif key not in problems:
+                problems[key] = _Problem(work, Candidate.of(work, choice), configs)
+        if problems:
+            self._round("Timing candidates", problems, {k: map(Choice, p.configs) for k, p in problems.items()}, 3)
+            self._round("Timing the best", problems, {k: p.finalists() for k, p in problems.items()}, 7)
+        for key, problem in problems.items():
+            if problem.times:
+                best = chosen[key] = problem.ranking()[0]
+                cache.write("tuning", key, json.dumps([problem.configs.index(best.config), best.specialized]).encode())
+        return [chosen.get(key, choice) for key, choice in zip(keys, untuned, strict=True)]
+
+    def schedule(self, executable: Executable) -> None:
+        """Leaves the executable with the fastest way for its launches to overlap."""
+        plan = executable.plan
+        key = self._key([(self._kernel_key(launch), launch.grid, launch.after) for launch in plan.launches])
+        if stored := cache.read("tuning", key):
+            return executable.reschedule(planner.scheduled(plan, int(stored)))
+        random = np.random.default_rng(0)
+        feeds = {
+            port.name: np.resize(random.standard_normal(4099) * (port.dtype.kind == "f"), port.shape).astype(port.dtype)
+            for port in plan.inputs
+        }
+        times: dict[int, float] = {}
+
+        def fastest(schedules: Sequence[int]) -> int:
+            for flags in schedules:
+                executable.reschedule(planner.scheduled(plan, flags))
+                times[flags] = executable.gpu_seconds(feeds, runs=15)
+                log.debug("schedule %r: %.1f us", Schedule(flags), times[flags] * 1e6)
+            return min(times, key=times.__getitem__)
+
+        base = Schedule.PREFETCH | Schedule.BACKWARDS | Schedule.OVERLAP
+        best = fastest([base | Schedule.RELEASE_EARLY, base | Schedule.RELEASE_LATE, base, base ^ Schedule.OVERLAP])
+        for flag in Schedule.BACKWARDS, Schedule.PREFETCH:
+            best = fastest([best ^ flag])
+        cache.write("tuning", key, b"%d" % best)
+        executable.reschedule(planner.scheduled(plan, best))
+
+    def _round(
+        self, title: str, problems: Mapping[str, _Problem], choices: Mapping[str, Iterable[Choice]], runs: int
+    ) -> None:
+        entrants = {key: [Candidate.of(problems[key].work, choice) for choice in choices[key]] for key in problems}
+        needed = [candidate for key, problem in problems.items() for candidate in (problem.untuned, *entrants[key])]
+        needed += [
+            comparison(element, 1) for element in {t.element for p in problems.values() for t in p.untuned.writes}
+        ]
+        kernels = {candidate.launch.kernel for candidate in needed} - self._bench.functions.keys()
+        with progress(f"Compiling {len(kernels)} kernels", len(kernels)) as advance:
+            functions, failures = self._loader.functions(kernels, advance)
+        self._bench.functions.update(functions)
+        for kernel, reason in failures.items():
+            log.debug("%s cannot be built: %s", kernel.name, reason)
+        with progress(f"{title} for {len(problems)} layers", len(problems)) as advance:
+            for key, problem in problems.items():
+                if problem.untuned.launch.kernel in self._bench.functions:
+                    self._time(problem, [c for c in entrants[key] if c.launch.kernel in self._bench.functions], runs)
+                advance()
+
+    def _time(self, problem: _Problem, candidates: Sequence[Candidate], runs: int) -> None:
+        trial = Trial(self._bench, problem.untuned)
+        for candidate in candidates:
+            if (seconds := trial.seconds(candidate, runs)) is None:
+                log.warning("%s: dropped %s, whose results are off", problem.work.where, candidate.choice.config)
+            else:
+                problem.times[candidate.choice] = seconds
+                log.debug("%s %s: %.2f us", problem.work.where, candidate.choice, seconds * 1e6)
+
+    def _kernel_key(self, launch: Launch) -> str:
+        return triton_internals.kernel_key(launch.kernel, self._loader.gpu.arch, self._loader.host)
+
+    def _key(self, *parts: object) -> str:
+        return hashlib.sha256(repr((self._loader.gpu.name, *parts)).encode()).hexdigest()[:40]

@@ -1,0 +1,110 @@
+"""The network's input is what OpenCV or Pillow would have made."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.pictures.models import identity, noise
+from weldnn import InputError
+from weldnn.pictures.model import Model
+from weldnn.pictures.pipeline import Pipeline
+from weldnn.vision import Classifier, Preprocessing
+
+MEAN, STD = (104, 117, 123), (58, 57, 56)
+
+
+class Inputs(Pipeline):
+    """Gives what the model gets."""
+
+    def __init__(self, device, shape=(None, 3, 16, 24), dtype=np.float32, batch=1, **settings):
+        model = Model(identity(shape, dtype), None, None, None)
+        super().__init__(model, model.graph, Preprocessing(**settings), Preprocessing(std=1), batch, device=device)
+
+    def _results(self, outputs, shapes):
+        return list(outputs["y"])
+
+
+def resized(picture, height, width):
+    return pytest.importorskip("cv2").resize(picture.astype(np.float32), (width, height))
+
+
+def assert_planes(actual, expected, tolerance=2e-3):
+    np.testing.assert_allclose(actual, np.moveaxis(expected, 2, 0), rtol=0, atol=tolerance)
+
+
+def test_pictures_of_any_size_are_stretched_and_normalised_in_one_batch(device):
+    pictures = [noise(*size, 3) for size in ((37, 53), (16, 24), (5, 7), (1, 1))]
+    with Inputs(device, mean=MEAN, std=STD, bgr=True, batch=4) as inputs:
+        for picture, x in zip(pictures, inputs(pictures), strict=True):
+            assert_planes(x, (resized(picture, 16, 24)[..., ::-1] - MEAN) / STD, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_changing_a_mean_afterwards_changes_nothing(kind):
+    mean, picture = kind(MEAN), noise(5, 7, 3)
+    with Inputs("cpu", mean=mean) as inputs:
+        mean[0] = 0
+        assert_planes(inputs(picture), resized(picture, 16, 24) - MEAN)
+
+
+@pytest.mark.parametrize(
+    ("fit", "size", "place"),
+    [("letterbox", (30, 90), np.s_[4:12]), ("letterbox", (64, 37), np.s_[:, 7:16]), ("corner", (30, 90), np.s_[:8])],
+)
+def test_padding(device, fit, size, place):
+    picture, expected = noise(*size, 3), np.full((16, 24, 3), 99.0)
+    expected[place] = resized(picture, *expected[place].shape[:2])
+    with Inputs(device, fit=fit, fill=99) as inputs:
+        assert_planes(inputs(picture), expected)
+
+
+def test_a_crop_is_of_the_centre(device):
+    picture = noise(50, 100, 3)
+    with Inputs(device, fit="crop", crop=0.8) as inputs:
+        assert_planes(inputs(picture), resized(picture, 20, 40)[2:18, 8:32])
+
+
+def test_antialiasing_is_pillows(device):
+    picture = noise(50, 100, 3)
+    planes = [Image.fromarray(picture[..., i].astype(np.float32)).resize((40, 20), Image.BILINEAR) for i in range(3)]
+    with Inputs(device, fit="crop", crop=0.8, antialias=True) as inputs:
+        assert_planes(inputs(picture), np.dstack(planes)[2:18, 8:32])
+
+
+def test_a_grey_model_gets_the_luma(device):
+    picture = noise(37, 53, 3)
+    with Inputs(device, (None, 1, 16, 24)) as inputs:
+        assert_planes(inputs(picture), resized(picture, 16, 24) @ [[0.299], [0.587], [0.114]])
+
+
+def test_a_model_may_take_bytes_with_the_channels_last(device):
+    picture = noise(37, 53, 3)
+    with Inputs(device, (None, 16, 24, 3), np.uint8) as inputs:
+        np.testing.assert_allclose(inputs(picture), resized(picture, 16, 24), rtol=0, atol=0.501)
+
+
+def test_views_of_other_arrays_are_read_as_they_look(device):
+    picture = noise(37, 53, 3)
+    with Inputs(device) as inputs:
+        for view in picture[..., ::-1], picture[::-1], np.asfortranarray(picture), noise(40, 60, 3)[3:, 7:]:
+            assert_planes(inputs(view), resized(view, 16, 24))
+
+
+def test_a_large_frame_arrives_whole(fast_device):
+    frames = [noise(1080, 1920, 3, seed=seed) for seed in range(5)]
+    with Inputs(fast_device) as inputs:
+        for frame, x in zip(frames * 2, [*map(inputs, frames), *inputs.map(frames)], strict=True):
+            assert_planes(x, resized(frame, 16, 24))
+
+
+@pytest.mark.parametrize(
+    "field", [{"size": 0}, {"size": 1.5}, {"fit": "zoom"}, {"mean": (1, 2)}, {"std": 0}, {"fill": 256}, {"crop": "x"}]
+)
+def test_a_bad_field_is_named(field):
+    with pytest.raises(InputError, match=f"^{next(iter(field))} must be"):
+        Preprocessing(**field)
+
+
+def test_a_free_size_must_be_given():
+    with pytest.raises(InputError, match="has a free size"):
+        Classifier(identity((None, 3, None, None)), device="cpu")

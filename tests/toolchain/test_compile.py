@@ -1,0 +1,143 @@
+"""Every kernel family compiles for each GPU generation, to the instructions that its speed depends on."""
+
+import functools
+import importlib
+import pkgutil
+import re
+
+import pytest
+import triton
+
+import weldnn.kernels
+from tests.harness import Case
+from tests.kernels.test_families import ALONE
+from weldnn.compiler import planner
+from weldnn.compiler.assemble import Choice
+from weldnn.graph.elements import FP16
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.conv.problem import ConvConfig
+from weldnn.plan.cards import CARDS
+from weldnn.toolchain import triton_internals
+from weldnn.tuning import trial
+
+SHARED_MEMORY = {arch: CARDS[arch].shared_memory for arch in (75, 80, 90, 100, 120)}
+WITH_TENSOR_CORES = [arch for arch in SHARED_MEMORY if Target(arch).tensor_cores]
+TESTED_ELSEWHERE = "detection", "indexing.gather", "indexing.scatter", "matmul.attention", "reduction.scan"
+"""Modules of detection, indexing and attention kernels, which are compiled beside their operators' tests."""
+
+
+def conv(t):
+    return t.activation(t.conv(t.x(8, 64, 28, 28), t.w(64, 64, 3, 3), t.w(64), padding=1), "swish")
+
+
+TILE = ConvConfig(64, 64, 32, 4, 3)
+SAMPLES = {
+    # The kernel, a graph that launches it, the precision, and a configuration or None for the untuned one.
+    "conv fp16": ("conv", conv, "fp16", TILE),
+    "conv bf16 split": ("conv", conv, "bf16", TILE._replace(split_k=2)),
+    "conv fp32": ("conv", conv, "fp32", TILE),
+    "conv tf32": ("conv", conv, "tf32", TILE),
+    "conv_tma": ("conv_tma", conv, "fp16", TILE._replace(box=(1, 8, 8))),
+    "conv_tma in parts": ("conv_tma", conv, "fp16", TILE._replace(rows=80, box=(1, 4, 20))),
+    "depthwise": ("depthwise", lambda t: t.conv(t.x(1, 32, 8, 8), t.w(32, 1, 3, 3), groups=32), "fp16", None),
+    "matmul": ("matmul", lambda t: t.matmul(t.x(2, 64, 64), t.x(2, 64, 64)), "fp16", None),
+    "pointwise": ("pointwise", lambda t: t.activation(t.x(64, 512) + t.x(512), "mish"), "fp32", None),
+    "pool": ("pool", lambda t: t.max_pool(t.x(1, 32, 8, 8), 2, return_indices=True), "fp32", None),
+    "reduce": ("reduce", lambda t: t.reduce(t.x(2, 100_000), "sum", [1]), "fp32", None),
+    "arg_extreme": ("arg_extreme", ALONE["argmin of integers"], "fp32", None),
+    "moments": ("moments", lambda t: t.mvn(t.x(1, 2, 300, 300)), "fp32", None),
+    "two_pass_norm": ("two_pass_norm", lambda t: t.mvn(t.x(4, 64, 64, 64)), "fp32", None),
+    "resample": ("resample", ALONE["constant padding"], "fp32", None),
+    "rowwise": ("rowwise", ALONE["softmax"], "fp32", None),
+    "unpool_windows": ("unpool_windows", ALONE["unpool any indices"], "fp32", None),
+    "any_set": ("any_set", ALONE["unpool any indices"], "fp32", None),
+    "unpool_anywhere": ("unpool_anywhere", ALONE["unpool any indices"], "fp32", None),
+}
+
+
+def compile_all(kernels, arch):
+    with triton_internals.exclusive:
+        return [triton_internals.compile_stages(kernel, arch) for kernel in kernels]
+
+
+@functools.cache
+def ptx(sample, arch):
+    name, draw, precision, config = SAMPLES[sample]
+    target = Target(arch, shared_memory=SHARED_MEMORY[arch])
+    lowered = Case(draw).lower(precision, target)
+    choices = planner.untuned(lowered, target)
+    plan = planner.assemble(lowered, [*choices[:-1], Choice(config) if config else choices[-1]]).plan
+    compiled = compile_all([kernel for kernel in plan.kernels if kernel.name == name], arch)
+    assert compiled, f"the graph does not launch {name}"
+    for outputs, metadata in compiled:
+        assert bytes(outputs["cubin"]).startswith(b"\x7fELF")
+        assert metadata["shared"] <= target.shared_memory
+        assert not metadata.get("global_scratch_size")
+    return "".join(outputs["ptx"] for outputs, _ in compiled)
+
+
+def products(code):
+    return re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", code)
+
+
+@pytest.mark.parametrize(
+    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if "tma" not in s or arch >= 90]
+)
+def test_it_compiles_without_float_atomics(sample, arch):
+    code = ptx(sample, arch)
+    assert f".target sm_{arch}" in code
+    assert not re.findall(r"\b(?:atom|red)\.\S*\.b?f(?:16|32|64)", code)
+    assert ("griddepcontrol.wait" in code) == (arch >= 90)
+
+
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
+def test_products_use_the_tensor_cores(arch):
+    for sample in "conv fp16", "conv bf16 split", "matmul":
+        assert products(ptx(sample, arch)), sample
+    once, thrice = products(ptx("conv tf32", arch)), products(ptx("conv fp32", arch))
+    assert once and all("tf32" in instruction for instruction in once + thrice)
+    assert len(thrice) == 3 * len(once) or (arch == 100 and len(thrice) > len(once))
+
+
+@pytest.mark.parametrize("sample", ["conv fp16", "conv bf16 split", "conv fp32", "conv tf32", "matmul"])
+def test_products_without_tensor_cores_are_summed_in_float32(sample):
+    code = ptx(sample, 75)
+    assert not products(code)
+    assert set(re.findall(r"\bfma\S*", code)) == {"fma.rn.f32"}
+
+
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
+def test_an_aligned_convolution_copies_16_bytes_at_a_time(arch):
+    for sample in "conv fp16", "conv tf32", "conv fp32":
+        sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[[^]]*\], \[[^]]*\], (\w+)", ptx(sample, arch))
+        assert {int(size, 0) for size in sizes} == {16}, sample
+
+
+@pytest.mark.parametrize("arch", [90, 100, 120])
+def test_tiles_are_loaded_by_tma(arch):
+    code = ptx("conv_tma", arch)
+    assert "cp.async.bulk.tensor.4d" in code and products(code)
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_the_tuners_comparison_compiles(arch):
+    ((outputs, _),) = compile_all([trial.comparison(FP16, 1000).launch.kernel], arch)
+    assert bytes(outputs["cubin"]).startswith(b"\x7fELF")
+
+
+def test_a_remainder_is_not_taken_from_a_rounded_quotient():
+    ((outputs, _),) = compile_all(Case(lambda t: t.map("fmod", t.x(8), t.x(8))).plan().kernels, 90)
+    assert " frem " not in outputs["llir"]
+
+
+def test_no_kernel_is_left_out():
+    launched = {trial.comparison(FP16, 1).launch.kernel.name} | {name for name, *_ in SAMPLES.values()}
+    kernels = set()
+    for module in pkgutil.walk_packages(weldnn.kernels.__path__, "weldnn.kernels."):
+        if not module.name.removeprefix("weldnn.kernels.").startswith((*TESTED_ELSEWHERE, "common")):
+            found = importlib.import_module(module.name)
+            for name, function in vars(found).items():
+                is_own = isinstance(function, triton.JITFunction) and function.__module__ == found.__name__
+                if is_own and function.arg_names[:1] == ["schedule"] and not name.startswith("_"):
+                    kernels.add(name)
+    assert kernels == launched
