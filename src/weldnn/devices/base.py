@@ -2,14 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from weldnn.graph.core import Graph
 from weldnn.graph.types import Array
-
-if TYPE_CHECKING:
-    pass
-
 
 Timings = list[tuple[tuple[str, ...], float]]
 """For each step of a program, the layers that it computes and its seconds."""

@@ -2,15 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 from weldnn.devices.base import Program, Timings
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.types import Array
-
-if TYPE_CHECKING:
-    pass
 
 
 class CpuProgram:

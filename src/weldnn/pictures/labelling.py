@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +20,6 @@ from weldnn.net import load
 from weldnn.net.signature import Chained
 from weldnn.pictures.model import Labels, last_step
 from weldnn.pictures.pipeline import Part, Pipeline, opened, whole_number
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, eq=False)
