@@ -108,7 +108,7 @@ def test_loaded_networks_are_reused_and_bounded(net, loads):
     assert len(loads) == 2
     for name in net.getLayerNames():
         net.forward(name)
-    assert sum(not loaded._closed for loaded in loads) == _runner.MOST_NETWORKS < len(loads)
+    assert sum(not loaded._turns.closed for loaded in loads) == _runner.MOST_NETWORKS < len(loads)
 
 
 def test_layers(net):

@@ -47,7 +47,7 @@ def test_every_configuration(kernel_device, precision):
     )
     task = forced.task(FusedAttention)
     for index, config in enumerate(task.configs(forced.target)):
-        forced.check(task, Choice(config, baked=index % 2 == 1))
+        forced.check(task, Choice(config, specialized=index % 2 == 1))
 
 
 def guarded(s, p):

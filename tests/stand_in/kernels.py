@@ -89,7 +89,7 @@ class Node:
                 shape, strides, steps = [take("<i") for _ in box], [take("<q") for _ in box], map.steps[::-1]
                 described = map.element, map.shape[::-1], map.strides[::-1], map.box[::-1]
                 steps_apart = [n * step for n, step in zip(box, steps, strict=True)]
-                expected = element, shape, [n * ELEMENTS[element] for n in strides[:-1]], steps_apart
+                expected = element, shape, [n * ELEMENTS[element].size for n in strides[:-1]], steps_apart
                 need(described == expected, f"the kernel expects a tensor map of {expected}, not {described}")
                 self._values.append((map.address, shape, strides, steps if max(steps) > 1 else ()))
                 self._relative.append((relative(map.address), shape, strides, steps))

@@ -18,7 +18,7 @@ pwd.getpwuid = nobody
 """
 COMPILE = """
 from tests.harness import Case
-from weldnn.compiler import build
+from weldnn.toolchain import build
 (binary,) = build.build(Case(lambda t: t.x(8) * 2).plan().kernels, 90).values()
 print(len(binary.cubin) > 0)
 """
@@ -88,7 +88,7 @@ os.replace = die
 weldnn.load(doubler(), device="cuda", shapes=[(64, 256)], tune=True)
 """
     python(script, kind, status=-signal.SIGKILL)
-    assert list(folder.glob("*.partial"))
+    assert list(folder.glob(".*.partial.*"))
     x = frame(0, (64, 256))
     for _ in range(2):
         with weldnn.load(doubler(), device="cuda", shapes=[x.shape], tune=True) as net:

@@ -57,6 +57,7 @@ class Builder:
         self._graph = Graph({}, {}, [], {})
         self._names: tuple[str, ...] = ()
         self._origin = ""
+        self._unbuilt = [self] if type(self) is Builder else []  # A caller's values keep it alive until `build`.
 
     @_checked
     def input(
@@ -98,6 +99,7 @@ class Builder:
         named = {outputs.name or "output": outputs} if isinstance(outputs, Value) else outputs
         require(isinstance(named, Mapping) and named, "outputs must be a tensor or a mapping from names to tensors")
         g = self._graph
+        self._unbuilt.clear()
         results = {name: self._value(value) for name, value in named.items()}
         return Graph(dict(g.specs), dict(g.inputs), list(g.nodes), results, dict(g.tensors), {}, dict(metadata or {}))
 

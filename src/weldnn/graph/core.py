@@ -33,7 +33,7 @@ class Value:
     It holds its node and its builder weakly, so a graph is no cycle, and its weights are freed as soon as it goes.
     """
 
-    __slots__ = ("_builder", "_node", "_type", "constant", "element", "fits_half", "name")
+    __slots__ = ("_builder", "_node", "_type", "_unbuilt", "constant", "element", "fits_half", "name")
     __array_ufunc__ = None  # Makes `array * value` come here.
 
     def __init__(
@@ -42,13 +42,15 @@ class Value:
         self.name, self._type, self.constant = name, type, constant
         self._builder: Callable[[], Any] = weakref.ref(builder) if builder else _nothing
         self._node: Callable[[], Node | None] = _nothing
+        self._unbuilt = builder._unbuilt if builder else None
         self.fits_half = False
         """Whether it may be stored in half precision. `passes/half_range.py` works that out."""
         self.element: Element | None = None
         """What it is stored as, if not as its own type. `passes/precision.py` chooses."""
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, {slot: getattr(self, slot) for slot in self.__slots__} | {"_builder": _nothing, "_node": _nothing}
+        detached = {"_builder": _nothing, "_node": _nothing, "_unbuilt": None}
+        return None, {slot: getattr(self, slot) for slot in self.__slots__} | detached
 
     @property
     def node(self) -> Node | None:
