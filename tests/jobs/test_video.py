@@ -2,6 +2,7 @@
 
 import os
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from tests.pictures.models import write_video
 from weldnn.jobs.drawing import _palette
+from weldnn.jobs.video import Reader
 
 CLASSES = np.random.default_rng(0).integers(0, 3, 21)
 COLOURS = np.eye(3)[CLASSES] * 200
@@ -44,6 +46,69 @@ def test_a_phones_video_is_turned_upright(run):
     assert run("colours.onnx clip.mp4 --top 1 -o out").status == 0
     frame = read("out/clip.mp4")[0][1]
     assert frame.shape == (128, 96, 3) and frame[32:, -6:].std((0, 1)).min() > 15 > frame[32:, :6].std((0, 1)).max()
+
+
+PATCHES = np.array([[[200, 40, 40], [40, 200, 40], [40, 40, 200]], [[220, 220, 30], [20, 20, 20], [235, 235, 235]]])
+WEIGHTS = {1: (0.2126, 0.0722), 6: (0.299, 0.114), 9: (0.2627, 0.0593)}
+"""Of red and blue in the luma, by the matrix's number."""
+
+
+def yuv(matrix, full):
+    red, blue = WEIGHTS[matrix]
+    luma = PATCHES @ [red, 1 - red - blue, blue]
+    planes = np.stack([luma, (PATCHES[..., 2] - luma) / (2 - 2 * blue), (PATCHES[..., 0] - luma) / (2 - 2 * red)], 2)
+    return planes + np.array([0, 128, 128]) if full else planes * [219, 224, 224] / 255 + [16, 128, 128]
+
+
+def write_patches(path, matrix=6, full=False, side=32, turn=None, **tags):
+    av = pytest.importorskip("av")
+    planes = yuv(matrix, full).round().astype(np.uint8).repeat(side, 0).repeat(side, 1).transpose(2, 0, 1)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("h264", 10, options={"crf": "1"})
+        stream.height, stream.width, stream.pix_fmt = *planes.shape[1:], "yuv444p"
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+        if turn:
+            stream.set_display_rotation(*turn)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(planes.copy(), format="yuv444p")) + stream.encode())
+
+
+def centres(picture, rows=2, columns=3):
+    height, width = len(picture) // rows, picture.shape[1] // columns
+    return picture[height * 3 // 4 :: height, width // 2 :: width].astype(int)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_every_display_matrix_with_wide_pixels(tmp_path, turns, mirrored):
+    write_patches(tmp_path / "a.mp4", turn=(90 * turns, mirrored), sample_aspect_ratio=Fraction(3, 2))
+    ((picture, _),) = Reader(tmp_path / "a.mp4")
+    expected = np.rot90(PATCHES, turns)[:, :: -1 if mirrored else 1]
+    assert picture.shape[:2] == ((144, 64) if turns % 2 else (64, 144))
+    np.testing.assert_allclose(centres(picture, *expected.shape[:2]), expected, atol=3)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "full", "side", "tagged"),
+    [(m, full, 32, True) for m in WEIGHTS for full in (False, True)] + [(6, False, 32, False), (1, False, 432, False)],
+)
+def test_colours_are_read_and_written_by_their_tags(run, matrix, full, side, tagged):
+    write_patches("a.mp4", matrix, full, side, **{"colorspace": matrix, "color_range": 1 + full} if tagged else {})
+    ((picture, _),) = Reader("a.mp4")
+    np.testing.assert_allclose(centres(picture), PATCHES, atol=3)
+    assert run("colours.onnx a.mp4 --top 1 -o out").status == 0
+    ((frame, _),) = Reader("out/a.mp4").frames()
+    assert (frame.colorspace, frame.color_range, frame.color_primaries, frame.color_trc) == (1, 1, 1, 1)
+    stored = frame.to_ndarray(format="yuv444p").transpose(1, 2, 0)
+    np.testing.assert_allclose(centres(stored), yuv(1, False), atol=4)
+
+
+def test_hdr_is_named_and_keeps_its_tags(run):
+    write_patches("a.mp4", 9, colorspace=9, color_primaries=9, color_trc=18)
+    assert "a.mp4: HDR is not tone-mapped" in run("colours.onnx a.mp4 -o out").err
+    with pytest.warns(RuntimeWarning, match="HDR"):
+        ((frame, _),) = Reader("out/a.mp4").frames()
+    assert (frame.color_primaries, frame.color_trc) == (9, 18)
 
 
 @pytest.mark.parametrize(
