@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +43,27 @@ def test_a_folder_is_walked_in_order_and_copied_with_its_subfolders(run, fast_de
     assert [Image.open(record["saved"]).format for record in done.records] == ["TIFF", "PNG", "JPEG"]
 
 
+def test_linked_folders_are_followed_once_each(run):
+    Path("other").mkdir()
+    os.rename("photos/red.png", "other/red.png")
+    links = {"photos/a": "more", "photos/b.jpg": "../other", "photos/c": "../other", "other/back": "../photos"}
+    for name, target in (links | {"photos/self": "self", "photos/unmounted": "../nowhere"}).items():
+        Path(name).symlink_to(target)
+    done = run("colours.onnx photos photos/more photos/blue.tif --json -o out", Path("photos/blue.tif").absolute())
+    names = ["blue.tif", "more/green.JPG", "b.jpg/red.png"]
+    assert [record["input"] for record in done.records] == [f"photos/{name}" for name in names]
+    assert done.status == 0 and "photos/unmounted: the link leads nowhere" in done.err
+    assert Path("out/b.jpg/red.png").is_file()
+
+
 def test_the_table_and_what_was_assumed(run):
     done = run("colours.onnx photos/red.png --labels colours.txt --top 1")
     assert done.out == f"photos/red.png on cpu\n  red  {1 / (1 + 2 * np.exp(-250 / 255)):.3f}\n"
-    assert done.err == "weldnn: assuming --task classify --fit stretch --mean 0 --std 255 --rgb\n"
+    assumed, summary = done.err.splitlines()
+    assert assumed == "weldnn: assuming --task classify --fit stretch --mean 0 --std 255 --rgb"
+    assert re.fullmatch(r"weldnn: 1 picture, 0 faults, [\d.]+ s, [\d,.]+ pictures/s", summary)
     done = run("colours.onnx photos/red.png --top 1 --task classify --fit crop --mean 0,0,50 --std 100 --bgr")
-    assert (done.out.split()[-2:], done.err) == (["2", f"{1 / (1 + 2 * np.exp(-2)):.3f}"], "")
+    assert done.out.split()[-2:] == ["2", f"{1 / (1 + 2 * np.exp(-2)):.3f}"] and "assuming" not in done.err
 
 
 def test_the_table_of_boxes_and_an_engine_as_the_model(run):
@@ -144,6 +160,9 @@ def test_results_go_to_json_lines_or_parquet(run):
         ("colours.onnx photos --std 0", "--std must be"),
         ("colours.onnx photos --labels none.txt", "none.txt: No such file"),
         ("colours.onnx photos --results found.csv", "neither a .jsonl nor a .parquet"),
+        ("colours.onnx photos --results pipe.jsonl", "is not an ordinary file"),
+        ("colours.onnx photos --results colours.txt/a.jsonl", "cannot write the results"),
+        ("colours.onnx photos --resume", "--resume needs the --results"),
         ("colours.onnx photos -o colours.txt", "is not a folder"),
         ("colours.onnx photos --shape 1x3x8x8", "give --size and --batch"),
         ("colours.onnx photos x.npy", "run them apart"),
@@ -154,4 +173,5 @@ def test_results_go_to_json_lines_or_parquet(run):
 )
 def test_wrong_arguments_get_one_line(run, arguments, message):
     Path("empty").mkdir()
+    os.mkfifo("pipe.jsonl")
     assert run(arguments).refused(message)

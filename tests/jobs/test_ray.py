@@ -14,8 +14,10 @@ from PIL import Image
 
 import weldnn
 from tests.examples.test_manual import blocks
+from tests.jobs.test_resume import interrupted
 from tests.pictures import models
-from weldnn.jobs.ray import _QuietWorker
+from weldnn.jobs.files import find
+from weldnn.jobs.ray import run_on_ray
 from weldnn.vision import Classifier, on_ray
 
 
@@ -33,6 +35,7 @@ def photos(run, monkeypatch):
 
 
 def test_the_command_gives_the_results_of_one_process(run, photos):
+    """It goes on with a job that one process began."""
     from pyarrow import parquet
 
     weldnn.load(models.detector("yolov8"), device="cpu").save("boxes.engine")
@@ -40,13 +43,13 @@ def test_the_command_gives_the_results_of_one_process(run, photos):
         models.write_video("photos/20.mp4", models.noise(5, 3))
     line = "boxes.engine photos --labels colours.txt --capacity 50 --json --output out"
     arguments = [sys.executable, "-m", "weldnn", "run", *line.split(), "--device", "cpu"]
-    done = subprocess.run(
-        [*arguments, "--ray", "--workers", "2", "--results", "all.parquet"], capture_output=True, text=True
-    )
+    interrupted(run, f"{line} --results all.parquet", 5)
+    more = "--ray --workers 2 --results all.parquet --resume"
+    done = subprocess.run([*arguments, *more.split()], capture_output=True, text=True)
     drawn = {path: path.read_bytes() for path in Path("out").rglob("*.png")}
     alone = run(line)
     assert done.returncode == alone.status == 1, done.stderr
-    assert list(map(json.loads, done.stdout.splitlines())) == alone.records
+    assert list(map(json.loads, done.stdout.splitlines())) == alone.records[5:]
     assert models.without_nulls(parquet.read_table("all.parquet").to_pylist()) == alone.records
     assert len(drawn) == 41 and all(path.read_bytes() == content for path, content in drawn.items())
     assert "photos/17.jpg: this is not a picture" in done.stderr and "raise --capacity" in done.stderr
@@ -84,10 +87,32 @@ def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path
     assert rows == sorted(expected, key=lambda row: row["input"])
 
 
-def test_the_commands_worker_hands_back_why_it_cannot_run():
-    tasks = pytest.importorskip("pyarrow").table({"files": [[[b"photo.jpg"]]]})
-    (row,) = _QuietWorker(functools.partial(Classifier, "missing.onnx"))(tasks).to_pylist()
-    assert list(row) == ["failure"] and "missing.onnx" in row["failure"]
+def test_a_file_that_kills_its_workers_becomes_a_fault(run, photos, tmp_path):
+    deaths = tmp_path / "deaths"
+
+    class Doomed(Classifier):
+        def __init__(self, model, **options):
+            super().__init__(model, **options)
+
+        def __call__(self, pictures):
+            if any(len(picture) == 45 for picture in pictures):
+                with deaths.open("a") as file:
+                    file.write("x")
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().__call__(pictures)
+
+    error = "photos/25.png: each worker that ran it died, by a crash or for lack of memory"
+    expected = run("colours.onnx photos --json").records
+    expected[26] = {"input": "photos/25.png", "error": error}
+    make = functools.partial(Doomed, tmp_path / "colours.onnx", device="cpu")
+    assert list(run_on_ray(make, find(["photos"]), None, 1, lambda start: None)) == expected
+    assert deaths.read_text() == "xxx"
+
+
+def test_a_model_that_kills_its_workers_ends_the_job(photos):
+    make = functools.partial(lambda device: os.kill(os.getpid(), signal.SIGKILL), device="cpu")
+    with pytest.raises(weldnn.WeldnnError, match="a worker failed: 2 workers died while loading the model"):
+        list(run_on_ray(make, find(["photos"]), None, 1, lambda start: None))
 
 
 def test_without_ray_the_message_says_what_to_install(run, monkeypatch):

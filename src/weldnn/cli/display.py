@@ -72,6 +72,10 @@ def layers(names: Sequence[str]) -> str:
     return ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]} … {names[-1]} ({len(names)} layers)"
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def size(nbytes: float) -> str:
     for unit, factor in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
         if nbytes >= factor:

@@ -8,7 +8,9 @@ import typer
 OF_TASKS = {"detect": ("layout", "threshold", "overlap", "capacity"), "classify": ("top",), "segment": ()}
 PREPROCESSING = "size", "fit", "mean", "std", "bgr", "fill", "crop", "antialias"
 RAY = "ray", "ray_address", "workers"
-NAMES = "labels", "task", "batch", "results", *OF_TASKS["detect"], *OF_TASKS["classify"], *PREPROCESSING, *RAY
+OF_RECORDS = "labels", "task", *OF_TASKS["detect"], *OF_TASKS["classify"], *PREPROCESSING
+"""Those that change the records, and so must stay the same for --resume."""
+NAMES = *OF_RECORDS, "batch", "results", "resume", *RAY
 
 
 def _option(panel: str, flag: str, metavar: str | None, help: str, **more: Any) -> Any:
@@ -30,6 +32,7 @@ Batch = Annotated[int | None, _option(_PICTURES, "--batch", "N", "The most pictu
 Results = Annotated[
     Path | None, _option(_PICTURES, "--results", "FILE", "Write the results to a .jsonl or .parquet file.")
 ]
+Resume = Annotated[bool | None, _option(_PICTURES, "--resume", None, "Go on with the interrupted job of --results.")]
 
 Size = Annotated[str | None, _option(_INPUT, "--size", "HxW", "The network's input size, as 416 or 384x640.")]
 Fit = Annotated[str | None, _option(_INPUT, "--fit", "FIT", "stretch, letterbox, corner or crop.")]

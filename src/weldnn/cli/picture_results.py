@@ -4,65 +4,89 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from weldnn.cli import display
 from weldnn.errors import InputError
+from weldnn.jobs.journal import Journal
 from weldnn.jobs.records import Record
-from weldnn.jobs.results import Sink, results_file
+from weldnn.jobs.results import json_line
 
+_SECONDS_BETWEEN_FLUSHES = 0.1
 _SECONDS_BETWEEN_LINES = 30
 
 
+class Report:
+    """Its clock starts when it is made, or else at the time that `began` is given."""
+
+    def __init__(self, files: int, as_json: bool, journal: Journal | None) -> None:
+        self._files, self._journal = files, journal
+        self._printed = _json if as_json else None if journal else _lines
+        self._start = time.monotonic()
+
+    def began(self, start: float) -> None:
+        self._start = start
+
+    def take(self, records: Iterable[Record]) -> bool:
+        """Writes them all, and says whether none was a fault."""
+        journal, printed, name = self._journal, self._printed, None
+        files = pictures = faults = 0
+        with _progress(self._files) as show:
+            out, due = sys.stdout, 0.0
+            with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
+                for record in records:
+                    if journal:
+                        journal.add(record)
+                    if printed:
+                        out.write(printed(record))
+                    if "error" in record:
+                        faults += 1
+                        display.complain(InputError(record["error"]))
+                    else:
+                        pictures += 1
+                    if record["input"] != name:
+                        name, files = record["input"], files + 1
+                    if (now := time.monotonic()) > due:
+                        due = now + _SECONDS_BETWEEN_FLUSHES
+                        if journal:
+                            journal.flush()
+                        out.flush()
+                        show(files - ("frame" in record), f"file {files} of {self._files}, {pictures:,} pictures")
+            out.flush()
+        if journal:
+            journal.finish()
+        seconds = time.monotonic() - self._start
+        earlier = f", after {journal.earlier:,} in the interrupted job" if journal and journal.resumed else ""
+        counts = f"{display.count(pictures, 'picture')}{earlier}, {display.count(faults, 'fault')}"
+        display.note(f"{counts}, {seconds:.2f} s, {pictures / seconds:,.1f} pictures/s")
+        return not faults
+
+
 @contextlib.contextmanager
-def reporting(files: int, as_json: bool, results: Path | None) -> Iterator[Callable[[Record], bool]]:
-    """Gives the function that takes each record, and says whether it is a result and not a fault."""
-    with contextlib.ExitStack() as stack:
-        sinks: list[Sink] = [stack.enter_context(results_file(results))] if results else []
-        progress, out = stack.enter_context(_progress(files)), sys.stdout
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its notices there.
-        if as_json or not results:
-            sinks.append(
-                lambda record: print(
-                    json.dumps(record) + "\n" if as_json else _lines(record), end="", file=out, flush=True
-                )
-            )
-        sinks.append(progress)
-
-        def report(record: Record) -> bool:
-            if "error" in record:
-                display.complain(InputError(record["error"]))
-            for sink in sinks:
-                sink(record)
-            return "error" not in record
-
-        yield report
-
-
-@contextlib.contextmanager
-def _progress(files: int) -> Iterator[Sink]:
+def _progress(files: int) -> Iterator[Callable[[int, str], None]]:
     """A bar on a terminal, and else a line now and then."""
     columns = BarColumn(), "{task.description}", TimeElapsedColumn()
     console = Console(stderr=True, soft_wrap=True)
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty())
-    task, seen, pictures, shown = bar.add_task("", total=files), set(), 0, time.monotonic()
+    task, shown = bar.add_task("", total=files), time.monotonic()
 
-    def advance(record: Record) -> None:
-        nonlocal pictures, shown
-        seen.add(record["input"])
-        pictures += "error" not in record
-        text = f"file {len(seen)} of {files}, {pictures:,} pictures"
-        bar.update(task, completed=len(seen) - ("frame" in record), description=text)
+    def show(done: int, text: str) -> None:
+        nonlocal shown
+        bar.update(task, completed=done, description=text)
         if not sys.stderr.isatty() and time.monotonic() > shown + _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
             display.note(text)
 
     with bar if sys.stderr.isatty() else contextlib.nullcontext():
-        yield advance
+        yield show
+
+
+def _json(record: Record) -> str:
+    """In ASCII, whatever the encoding of standard output."""
+    return line.decode() if (line := json_line(record)).isascii() else json.dumps(record, separators=(",", ":")) + "\n"
 
 
 def _lines(record: Record) -> str:

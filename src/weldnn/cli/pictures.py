@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from weldnn.cli import display, picture_options
-from weldnn.cli.picture_results import reporting
+from weldnn.cli.picture_results import Report
+from weldnn.cli.resuming import journalled, remaining, settings_of
 from weldnn.errors import InputError
 from weldnn.graph.ops.preprocessing import stated
-from weldnn.jobs.files import find, protect
+from weldnn.jobs.files import find, protect, without_copies
 from weldnn.jobs.ray import run_on_ray
 from weldnn.jobs.results import check_results
 from weldnn.jobs.run import run
@@ -36,10 +37,12 @@ def run_pictures(
     """Whether every file was read. `given` has those of the options for pictures that were."""
     if output and output.exists() and not output.is_dir():
         raise InputError(f"--output {output} is not a folder")
-    files, results = find(inputs, output), Path(given["results"]) if "results" in given else None
+    results, resume = Path(given["results"]) if "results" in given else None, "resume" in given
     if results:
         check_results(results)
-    protect(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
+    elif resume:
+        raise InputError("--resume needs the --results of the job that it goes on with")
+    files = find(inputs, output)
     preprocessing = _preprocessing(given)
     model = Model(path, weights, loading["outputs"], preprocessing.size)
     task = given.get("task") or ("detect" if "layout" in given else task_of(model))
@@ -48,29 +51,39 @@ def run_pictures(
     for other, names in picture_options.OF_TASKS.items():
         if other != task and (unused := given.keys() & names):
             raise InputError(f"--{min(unused)} is for --task {other}, and the task is {task}")
-    # Planning for a batch that never comes would only make the first answer later.
-    most = _BATCH if any(file.is_video for file in files) else min(_BATCH, len(files))
     settings = {name: given[name] for name in (*picture_options.OF_TASKS[task], "labels") if name in given}
-    settings |= loading | {"preprocessing": preprocessing, "batch": given.get("batch", most)}
     on_ray = not given.keys().isdisjoint(picture_options.RAY)
-    # With Ray, this one only checks the arguments before any worker starts.
-    with TASKS[task](model, **settings | ({"device": "cpu", "tune": False} if on_ray else {})) as pipeline:
+    with contextlib.ExitStack() as stack:
+        journal = None
+        if results:
+            job = settings_of(path, model, weights, inputs, output, loading, given)
+            journal = stack.enter_context(journalled(results, job, inputs, resume))
+            files = without_copies(files) if journal.resumed else files
+        protect(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
+        # Planning for a batch that never comes would only make the first answer later.
+        most = _BATCH if any(file.is_video for file in files[:_BATCH]) else min(_BATCH, len(files))
+        settings |= loading | {"preprocessing": preprocessing, "batch": given.get("batch", most)}
+        if journal and resume:
+            files = remaining(journal, files)
+        # With Ray, this one only checks the arguments before any worker starts.
+        here = settings | ({"device": "cpu", "tune": False} if on_ray else {})
+        pipeline = stack.enter_context(TASKS[task](model, **here))
         if assumed := _assumptions(model, pipeline, task, given):
             display.note(f"assuming {assumed}")
-        with reporting(len(files), as_json, results) as report:
-            if on_ray:
-                settings["labels"] = pipeline.labels
-                stored = weights if weights in (None, "random") else Path(weights or "").absolute()
-                records = run_on_ray(
-                    functools.partial(TASKS[task], path.absolute(), stored, **settings),
-                    files,
-                    given.get("ray_address"),
-                    given.get("workers"),
-                )
-            else:
-                records = run(pipeline, files)
-            with contextlib.closing(records):  # type: ignore[type-var]
-                return all([report(record) for record in records])  # noqa: C419
+        report = Report(len(files), as_json, journal)
+        if on_ray and files:
+            stored = weights if weights in (None, "random") else Path(weights or "").absolute()
+            make = functools.partial(TASKS[task], path.absolute(), stored, **settings | {"labels": pipeline.labels})
+            records = run_on_ray(make, files, given.get("ray_address"), given.get("workers"), report.began)
+        else:
+            records = run(pipeline, files)
+        with contextlib.closing(records):  # type: ignore[type-var]
+            try:
+                return report.take(records)
+            except KeyboardInterrupt:
+                if not journal:
+                    display.note("interrupted; a job that has --results can go on with --resume")
+                raise
 
 
 def _preprocessing(given: dict[str, Any]) -> Preprocessing:

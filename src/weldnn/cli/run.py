@@ -55,6 +55,7 @@ def run(
     top: pictures.Top = None,
     batch: pictures.Batch = None,
     results: pictures.Results = None,
+    resume: pictures.Resume = None,
     size: pictures.Size = None,
     fit: pictures.Fit = None,
     mean: pictures.Mean = None,

@@ -1,7 +1,8 @@
 """A job's files, and where their annotated copies go."""
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,53 +10,123 @@ from weldnn.errors import InputError
 from weldnn.files import check_targets
 from weldnn.jobs import video
 
-_WRITTEN_AS_IS = ".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"
-
-
-_PHOTOS = *_WRITTEN_AS_IS, ".avif", ".gif", ".heic", ".jfif", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm", ".tga"
+_VIDEOS = tuple(video.SUFFIXES)
+_WRITTEN_AS_IS = ".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".mp4"
+_OTHER_PHOTOS = ".avif", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm", ".tga"
+_LISTED = *_WRITTEN_AS_IS, *_OTHER_PHOTOS, *_VIDEOS
 
 
 class File(NamedTuple):
-    path: Path
-    target: Path | None = None
+    """It holds strings: a `Path` for each of many files takes several times the memory and the time."""
+
+    path: str
+    copy: str | None = None
     """Where its annotated copy goes."""
 
     @property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() in video.SUFFIXES
+        return self.path.lower().endswith(_VIDEOS)
+
+    @property
+    def target(self) -> Path | None:
+        return Path(self.copy) if self.copy else None
 
     @property
     def mask(self) -> Path | None:
-        return None if self.is_video or not self.target else self.target.with_name(f"{self.target.name}.mask.png")
+        return next(map(Path, self.written[1:]), None)
+
+    @property
+    def written(self) -> tuple[str, ...]:
+        """The copy and, for a photo, the mask that a segmenter adds."""
+        if not self.copy:
+            return ()
+        return (self.copy,) if self.is_video else (self.copy, f"{self.copy}.mask.png")
 
 
 def find(inputs: Iterable[str | os.PathLike[str]], output: Path | None = None) -> list[File]:
     """Files as they are named, and the photos and videos under folders. Annotated copies keep the subfolders."""
-    files = []
-    for given in map(Path, inputs):
-        paths = _under(given) if given.is_dir() else [given]
-        for path in paths:
-            name, suffix = path.relative_to(given) if given.is_dir() else path.name, path.suffix.lower()
-            extra = "" if suffix in (*_WRITTEN_AS_IS, ".mp4") else ".mp4" if suffix in video.SUFFIXES else ".png"
-            files.append(File(path, output and output / f"{name}{extra}"))
-    return list(dict.fromkeys(files))
+    given = [str(Path(one)) for one in inputs]
+    under = _under([one for one in given if os.path.isdir(one)])
+    files: list[File] = []
+    for one in dict.fromkeys(given):
+        paths, start = (under[one], len(_prefix(one))) if one in under else ([one], one.rfind("/") + 1)
+        if output:
+            into = _prefix(str(output))
+            files += (File(path, _copy_name(into + path[start:])) for path in paths)
+        else:
+            files += map(File, paths)
+    if len(under) == len(given):
+        return files
+    here, once = _prefix(os.getcwd()), dict[str, File]()  # A file may be named twice, or be in a folder too.
+    for file in files:
+        once.setdefault(file.path.removeprefix(here), file)
+    return list(once.values())
 
 
-def _under(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename}: {error.strerror}")
+def _prefix(folder: str) -> str:
+    return "" if folder == "." else os.path.join(folder, "")
 
-    paths = []
-    for root, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths += [Path(root, name) for name in sorted(names) if not name.startswith(".")]
-    if not (paths := [path for path in paths if path.suffix.lower() in (*_PHOTOS, *video.SUFFIXES)]):
-        raise InputError(f"{folder}: the folder holds no photos or videos")
-    return paths
+
+def _copy_name(name: str) -> str:
+    lower = name.lower()
+    return name if lower.endswith(_WRITTEN_AS_IS) else name + (".mp4" if lower.endswith(_VIDEOS) else ".png")
+
+
+def _under(tops: list[str]) -> dict[str, list[str]]:
+    """Each folder is listed once. Links come last, so that a folder has its own name wherever it can."""
+    found: dict[str, list[str]] = {top: [] for top in tops}
+    starts, seen, overlapping = [(top, top) for top in found], set(), set()
+    for top, start in starts:  # It grows by the links that are met.
+        waiting = [start]
+        while waiting:
+            folder = waiting.pop()
+            try:
+                status = os.stat(folder)
+                if (status.st_dev, status.st_ino) in seen:
+                    overlapping.add(top)
+                    continue
+                seen.add((status.st_dev, status.st_ino))
+                paths, folders, links = _listed(folder)
+            except OSError as error:
+                raise InputError(f"{folder}: {error.strerror}") from None
+            found[top] += paths
+            waiting += reversed(folders)
+            starts += ((top, link) for link in links)
+    for top, paths in found.items():
+        if not paths and not (top in overlapping and any(found.values())):
+            raise InputError(f"{top}: the folder holds no photos or videos")
+    return found
+
+
+def _listed(folder: str) -> tuple[list[str], list[str], list[str]]:
+    """Its photos and videos, its subfolders and its links to folders."""
+    prefix, paths, folders, links = _prefix(folder), [], [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if (name := entry.name)[0] == ".":
+                continue
+            path, linked = prefix + name, entry.is_symlink()
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(path)
+            elif linked and os.path.isdir(path):
+                links.append(path)
+            elif name.lower().endswith(_LISTED):
+                paths.append(path)
+            elif linked and not os.path.exists(path):
+                warnings.warn(f"{path}: the link leads nowhere, and is skipped", RuntimeWarning, stacklevel=1)
+    return sorted(paths), sorted(folders), sorted(links)
+
+
+def without_copies(files: list[File]) -> list[File]:
+    """An interrupted job may have written its annotated copies into a folder that it reads."""
+    copies = {os.path.abspath(target) for file in files for target in file.written}
+    return [file for file in files if os.path.abspath(file.path) not in copies] if copies else files
 
 
 def protect(files: list[File], results: Path | None, protected: list[Path]) -> None:
-    writes = [(target, file.path) for file in files for target in (file.target, file.mask) if target]
-    if results or writes:
-        inputs = [*protected, *(file.path for file in files)]
-        check_targets({"--results": [(results, results)] if results else [], "--output": writes}, inputs)
+    def inputs() -> Iterator[str | Path]:
+        yield from protected
+        yield from (file.path for file in files)
+
+    copies = ((target, file.path) for file in files if file.copy for target in file.written)
+    check_targets({"--results": [(results, results)] if results else [], "--output": copies}, inputs())

@@ -1,22 +1,30 @@
 """The same job over many files, GPUs and machines, with Ray Data."""
 
-import functools
+import contextlib
 import importlib.util
 import logging
 import os
+import sys
+import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
+
+import orjson
 
 from weldnn.errors import DeviceError, InputError, WeldnnError
 from weldnn.jobs.files import File, find
 from weldnn.jobs.records import Record, table, text
+from weldnn.jobs.results import json_line
 from weldnn.jobs.run import run
 from weldnn.pictures.pipeline import Pipeline, whole_number
 
 _MOST_PHOTOS = 256
 """In one task, which is what a worker's death makes another do again."""
+
+_MOST_DEATHS = 2
+"""Of workers that were running one file alone, or loading the model for one task."""
 
 
 def on_ray(
@@ -65,9 +73,10 @@ def _dataset(
     tasks = _tasks(files, min(_MOST_PHOTOS, -(-len(files) // (4 * workers))))
     source = ray.data.from_items([{"files": task} for task in tasks], override_num_blocks=len(tasks))
     source.context.execution_options.preserve_order = True
+    deaths = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Deaths)
     return source.map_batches(
         _QuietWorker if quiet else _Worker,
-        fn_constructor_args=(make,),
+        fn_constructor_args=(make, os.getcwd(), deaths.remote()),
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=workers),
@@ -77,41 +86,111 @@ def _dataset(
 
 
 def _tasks(files: list[File], size: int) -> list[list[list[bytes]]]:
-    """Runs of photos, and each video alone. The paths are absolute, since a worker has its own working folder."""
+    """Runs of photos, and each video alone."""
     tasks: list[list[list[bytes]]] = []
     room = 0
     for file in files:
         if file.is_video or not room:
             tasks.append([])
             room = 1 if file.is_video else size
-        tasks[-1].append([bytes(path.absolute()) for path in file if path])
+        tasks[-1].append([os.fsencode(path) for path in file if path])
         room -= 1
     return tasks
 
 
+class _Deaths:
+    """An actor that outlives the workers. Work that was begun and never ended has killed one."""
+
+    def __init__(self) -> None:
+        self._begun = Counter[tuple[str, str]]()
+
+    def begin(self, work: tuple[str, str]) -> int:
+        self._begun[work] += 1
+        return self._begun[work] - 1
+
+    def end(self, work: tuple[str, str]) -> None:
+        self._begun -= Counter([work])
+
+
 class _Worker:
-    def __init__(self, make: Callable[[], Pipeline[Any]]) -> None:
-        self._pipeline = functools.cache(make)  # Made at the first task, where an error can be handed back.
+    """Ray gives a dead worker's task to a new one, which then runs the files one by one to find the cause."""
+
+    def __init__(self, make: Callable[[], Pipeline[Any]], folder: str, deaths: Any) -> None:
+        """`folder` is the caller's working folder. A worker has its own."""
+        self._make, self._folder, self._deaths = make, folder, deaths
+        self._pipeline: Any = None  # Made at the first task, where an error can be handed back.
 
     def __call__(self, tasks: Any) -> Any:
-        entries = [entry for task in tasks["files"].to_pylist() for entry in task]
-        files = [File(*(Path(os.fsdecode(path)) for path in entry)) for entry in entries]
-        return table(list(run(self._pipeline(), files)))
+        files = self._absolute(_files(tasks))
+        self._load(files)
+        return table(self._records(files))
+
+    def _absolute(self, files: list[File]) -> list[File]:
+        return [File(*(os.path.join(self._folder, path) for path in file if path)) for file in files]
+
+    def _load(self, files: list[File]) -> None:
+        if self._pipeline is None:
+            with self._trying("load", files[0]) as deaths:
+                if deaths >= _MOST_DEATHS:
+                    raise DeviceError(f"{deaths} workers died while loading the model; is memory short?")
+                self._pipeline = self._make()
+
+    def _records(self, files: list[File]) -> list[Record]:
+        with self._trying("task", files[0]) as deaths:
+            if not deaths:
+                return list(run(self._pipeline, files))
+            return [record for file in files for record in self._alone(file)]
+
+    def _alone(self, file: File) -> list[Record]:
+        with self._trying("file", file) as deaths:
+            if deaths < _MOST_DEATHS:
+                return list(run(self._pipeline, [file]))
+        name = text(file.path)
+        return [{"input": name, "error": f"{name}: each worker that ran it died, by a crash or for lack of memory"}]
+
+    @contextlib.contextmanager
+    def _trying(self, what: str, first: File) -> Iterator[int]:
+        """Gives how many workers have died of this before."""
+        import ray
+
+        deaths = ray.get(self._deaths.begin.remote((what, first.path)))
+        try:
+            yield deaths
+        finally:
+            if not isinstance(sys.exception(), SystemExit):  # That is a death too.
+                ray.get(self._deaths.end.remote((what, first.path)))
 
 
 class _QuietWorker(_Worker):
-    """Adds a column "warnings". If it cannot go on, it gives a "failure", of which Ray would print the traceback."""
+    """Gives one row of JSON. If it cannot go on, that has a "failure", of which Ray would print the traceback."""
 
     def __call__(self, tasks: Any) -> Any:
         import pyarrow as pa
 
+        typed = _files(tasks)
+        files = self._absolute(typed)
         with warnings.catch_warnings(record=True) as caught:
             try:
-                rows = super().__call__(tasks)
+                self._load(files)
+                start = time.monotonic()
+                records = self._records(files)
             except WeldnnError as error:
-                return pa.table({"failure": [text(error)]})
+                return pa.table({"answer": [json_line({"failure": text(error)})]})
+        by_input = {text(file.path): given for file, given in zip(files, typed, strict=True)}
+        for record in records:
+            given = by_input[absolute := record["input"]]
+            record["input"] = text(given.path)
+            if "error" in record:
+                record["error"] = record["error"].replace(absolute, record["input"], 1)
+            if "saved" in record:
+                record["saved"] = text(given.copy)
         said = [text(warning.message) for warning in caught]
-        return rows.append_column("warnings", pa.array([said, *[None] * (len(rows) - 1)], pa.list_(pa.string())))
+        answer = {"records": records, "warnings": said, "seconds": time.monotonic() - start}
+        return pa.table({"answer": [json_line(answer)]})
+
+
+def _files(tasks: Any) -> list[File]:
+    return [File(*map(os.fsdecode, entry)) for task in tasks["files"].to_pylist() for entry in task]
 
 
 def _connect(address: str | None, **settings: Any) -> Any:
@@ -151,24 +230,24 @@ def _start_local(ray: Any, settings: dict[str, Any]) -> None:
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **settings)
 
 
-def run_on_ray(make: Any, files: list[File], address: str | None, workers: int | None) -> Iterator[Record]:
-    """The records as one process gives them: with the paths as they were typed, and no empty columns."""
+def run_on_ray(
+    make: Any, files: list[File], address: str | None, workers: int | None, began: Callable[[float], None]
+) -> Iterator[Record]:
+    """The records as one process gives them. `began` is told when the first task's start-up was over."""
     gpus = 0 if make.keywords["device"] in ("cpu", "interpret") else None
-    typed = {text(file.path.absolute()): file for file in files}
     rows = _dataset(make, files, address, workers, gpus, quiet=True)
     import ray
 
     try:
-        for block in rows.iter_batches(batch_size=None, batch_format="pyarrow"):
-            for row in block.to_pylist():
-                if "failure" in row:
-                    raise WeldnnError(f"a worker failed: {row['failure']}")
-                for message in row.pop("warnings") or ():
-                    warnings.warn(message, RuntimeWarning, stacklevel=1)
-                file = typed[row["input"]]
-                row["error"] = row["error"] and row["error"].replace(row["input"], text(file.path), 1)
-                row["input"], row["saved"] = text(file.path), row["saved"] and text(file.target)
-                yield {key: value for key, value in row.items() if value is not None}
+        blocks = rows.iter_batches(batch_size=None, batch_format="pyarrow")
+        for index, answer in enumerate(orjson.loads(row) for block in blocks for row in block["answer"].to_pylist()):
+            if "failure" in answer:
+                raise WeldnnError(f"a worker failed: {answer['failure']}")
+            if not index:
+                began(time.monotonic() - answer["seconds"])
+            for message in answer["warnings"]:
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            yield from answer["records"]
     except ray.exceptions.RayError as error:
         raise WeldnnError(f"a worker failed: {str(error).strip().splitlines()[-1]}") from None
     finally:

@@ -1,46 +1,38 @@
-"""A job's file of records."""
+"""The formats of a job's file of records."""
 
-import contextlib
+import functools
 import importlib.util
-import json
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import orjson
+
 from weldnn.errors import InputError
-from weldnn.jobs.records import Record, table
+from weldnn.jobs.records import table
 
-Sink = Callable[[Record], object]
+json_line = functools.partial(orjson.dumps, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
+
+_ROW_GROUP_BYTES = 1 << 23
+"""Of JSON. One row group is in memory at a time."""
 
 
-_ROW_GROUP = 4096
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
 
 
 def check_results(path: Path) -> None:
     if path.suffix.lower() not in (".jsonl", ".parquet"):
         raise InputError(f"--results {path} is neither a .jsonl nor a .parquet file")
-    if path.suffix.lower() == ".parquet" and not importlib.util.find_spec("pyarrow"):
+    if path.exists() and not path.is_file():
+        raise InputError(f"--results {path} is not an ordinary file; for a pipe, use --json")
+    if is_parquet(path) and not importlib.util.find_spec("pyarrow"):
         raise InputError(f"{path}: Parquet needs PyArrow: pip install pyarrow")
 
 
-@contextlib.contextmanager
-def results_file(path: Path) -> Iterator[Sink]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        if path.suffix.lower() == ".jsonl":
-            yield lambda record: file.write(json.dumps(record).encode() + b"\n")
-            return
-        from pyarrow import parquet
+def to_parquet(lines: Path, path: Path) -> None:
+    from pyarrow import BufferReader, json, parquet
 
-        held: list[Record] = []
-
-        def add(record: Record) -> None:
-            held.append(record)
-            if len(held) == _ROW_GROUP:
-                writer.write_table(table(held))
-                held.clear()
-
-        with parquet.ParquetWriter(file, table([]).schema) as writer:
-            try:
-                yield add
-            finally:
-                writer.write_table(table(held))
+    schema = table([]).schema
+    with lines.open("rb") as source, path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
+        while group := source.read(_ROW_GROUP_BYTES) + source.readline():
+            whole = json.ReadOptions(block_size=len(group), use_threads=False)
+            writer.write_table(json.read_json(BufferReader(group), whole, json.ParseOptions(schema)))
