@@ -69,7 +69,8 @@ def check_targets(writes: Mapping[str, Iterable[tuple[Name, Name]]], inputs: Ite
             if written_for.setdefault(target, source) != source:
                 raise InputError(f"the results of both {written_for[target]} and {source} would go to {target}")
             folder, slash, name = str(target).rpartition("/")
-            if (place := real(folder + slash)) and (identity := _identity(f"{place}/{name}")):
+            place = real(folder + slash)
+            if place and os.access(there := f"{place}/{name}", os.F_OK) and (identity := _identity(there)):
                 replaced[identity] = option
     for path in inputs if replaced else ():
         if culprit := replaced.get(_identity(path)):

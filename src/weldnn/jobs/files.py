@@ -108,7 +108,7 @@ def _listed(folder: str) -> tuple[list[str], list[str], list[str]]:
             path, linked = prefix + name, entry.is_symlink()
             if entry.is_dir(follow_symlinks=False):
                 folders.append(path)
-            elif linked and os.path.isdir(path):
+            elif linked and os.access(f"{path}/", os.F_OK):  # As `isdir`, in half the time.
                 links.append(path)
             elif name.lower().endswith(_LISTED):
                 paths.append(path)

@@ -33,6 +33,6 @@ def to_parquet(lines: Path, path: Path) -> None:
 
     schema = table([]).schema
     with lines.open("rb") as source, path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
-        while group := source.read(_ROW_GROUP_BYTES) + source.readline():
-            whole = json.ReadOptions(block_size=len(group), use_threads=False)
-            writer.write_table(json.read_json(BufferReader(group), whole, json.ParseOptions(schema)))
+        while group := source.readlines(_ROW_GROUP_BYTES):
+            blocks = json.ReadOptions(block_size=max(_ROW_GROUP_BYTES // 16, *map(len, group)))  # For its threads.
+            writer.write_table(json.read_json(BufferReader(b"".join(group)), blocks, json.ParseOptions(schema)))
