@@ -16,7 +16,6 @@ from tests.net.libraries import CuPy, Jax, Torch, each_of
 from tests.net.support import SHAPE, assert_mixed, frame, mixer, python
 from tests.stand_in.arrays import pointer_in
 from weldnn import InputError
-from weldnn.net.signature import Chained
 
 RESULT = 2, 8, 4, 8
 
@@ -166,23 +165,21 @@ def test_a_batch_for_a_model_of_one_picture_stays_on_the_gpu(gpu, lib, count):
         assert_mixed(fetch(lib, results), x)
 
 
-@pytest.mark.parametrize("through", [False, True], ids=["given", "through another network"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @each_library
-def test_map_is_finished_with_a_batch_when_it_asks_for_the_next(gpu, gpu_net, lib, through):
-    x, frames = lib.put(frame(9)), [lib.put(frame(seed)) for seed in range(8)]
-    b = weldnn.Builder()
+def test_map_is_finished_with_a_batch_when_it_asks_for_the_next(gpu_net, lib, dtype):
+    x, frames = lib.put(frame(9).astype(dtype)), [lib.put(frame(seed).astype(dtype)) for seed in range(8)]
 
     def batches():
         for source in frames:
             x[...] = source
             lib.get(x)  # The write has happened, whatever is still queued elsewhere.
-            yield Chained(front, [x]) if through else x
+            yield x
 
-    with weldnn.load(b.build(b.activation(b.input("x", SHAPE), "relu")), device=gpu) as front:
-        results = list(gpu_net.map(batches()))
+    results = list(gpu_net.map(batches()))
     assert len(results) == len(frames)
     for seed, one in enumerate(results):
-        assert_mixed(one if through else fetch(lib, one), frame(seed))
+        assert_mixed(fetch(lib, one), frame(seed))
 
 
 @each_library

@@ -11,6 +11,7 @@ from tests.net.libraries import StandIn
 from tests.net.support import doubler, frame
 from weldnn import DeviceError, OutOfMemoryError
 from weldnn.net import programs
+from weldnn.runtime import executable
 
 
 @pytest.fixture
@@ -28,24 +29,32 @@ def plans_made(driver, net, *sizes):
 
 
 def test_the_plan_that_was_used_longest_ago_goes_and_a_prepared_one_never(stand_in, net, monkeypatch):
-    monkeypatch.setattr(programs, "MOST_PROGRAMS", 3)
+    plans_made(stand_in, net, 9)  # The later ones fit in its memory.
+    monkeypatch.setattr(programs, "MOST_BYTES", 2.9 * executable._LAUNCH_BYTES)
     assert plans_made(stand_in, net, 2, 3, 4, 2, 5) == 4
     assert stand_in.held()["GraphExec"] == 1 + 3
     assert plans_made(stand_in, net, 1, 2, 4, 5) == 0
     assert plans_made(stand_in, net, 3) == 1
 
 
-def test_earlier_plans_keep_within_their_bytes(stand_in, net, monkeypatch):
-    monkeypatch.setattr(programs, "MOST_BYTES", 30_000)
+def test_plans_share_their_memory_and_hundreds_are_kept(stand_in, net):
+    plans_made(stand_in, net, 120)
+    before = stand_in.calls["cuMemAlloc"]
+    assert plans_made(stand_in, net, *range(2, 120)) == 118
+    assert stand_in.calls["cuMemAlloc"] == before
+    assert plans_made(stand_in, net, *range(1, 121)) == 0
+
+
+def test_growing_plans_keep_within_their_bytes(stand_in, net, monkeypatch):
+    monkeypatch.setattr(programs, "MOST_BYTES", 200_000)
     prepared = stand_in.memory.used
-    for rows in range(20, 30):
+    for rows in 100, 130, 170, 220, 290, 380:
         plans_made(stand_in, net, rows)
-        assert stand_in.memory.used <= prepared + 30_000 + 2 * 256 * rows
-    assert plans_made(stand_in, net, 27, 28, 29) == 0
+        assert stand_in.memory.used <= prepared + 200_000 + 1.25 * 2 * 256 * rows
 
 
 def test_a_plan_may_go_while_its_runs_are_queued(gpu, monkeypatch):
-    monkeypatch.setattr(programs, "MOST_PROGRAMS", 1)
+    monkeypatch.setattr(programs, "MOST_BYTES", 0)
     frames = [frame(seed, (1 + seed % 3, 64)) for seed in range(7)]
     with weldnn.load(doubler(), device=gpu) as net:
         for x, results in zip(frames, net.map(frames), strict=True):
@@ -53,16 +62,16 @@ def test_a_plan_may_go_while_its_runs_are_queued(gpu, monkeypatch):
 
 
 def test_earlier_plans_make_room_for_a_new_one(stand_in, net):
-    plans_made(stand_in, net, 30, 31)
+    plans_made(stand_in, net, 28, 40)
     stand_in.capacity = stand_in.memory.used
     assert plans_made(stand_in, net, 60, 1) == 1
     assert stand_in.held()["GraphExec"] == 2
     with pytest.raises(OutOfMemoryError):
-        plans_made(stand_in, net, 62)
+        plans_made(stand_in, net, 70)
     assert plans_made(stand_in, net, 60, 1) == 1
 
 
-@pytest.mark.parametrize("call", ["cuMemAlloc", "cuMemHostRegister", "cuGraphInstantiate"])
+@pytest.mark.parametrize("call", ["cuMemAlloc", "cuGraphInstantiate"])
 def test_room_is_made_by_the_drivers_status_and_for_no_other(stand_in, net, call):
     plans_made(stand_in, net, 2)
     stand_in.fail(call, cu.CUresult.CUDA_ERROR_UNKNOWN)

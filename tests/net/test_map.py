@@ -9,7 +9,6 @@ from numpy.testing import assert_array_equal
 import weldnn
 from tests.net.support import SHAPE, assert_mixed, doubler, frame, mixer
 from weldnn import InputError
-from weldnn.net.signature import Chained
 
 
 def test_results_come_in_order_whatever_the_sizes(net):
@@ -96,20 +95,6 @@ def test_a_model_of_one_picture_maps_batches_and_fills_buffers(cpu_or_gpu):
         for x, results in zip(frames, net.map(frames), strict=True):
             assert_mixed(results, x)
         assert_mixed(net.run(frames[0], out={"z": z}) | {"z": z}, frames[0])
-
-
-@pytest.mark.parametrize("batch", [1, "n"])
-def test_another_network_makes_the_input_of_items_of_any_size(cpu_or_gpu, batch):
-    b = weldnn.Builder()
-    crop = b.build(b.slice(b.input("x", (1, *SHAPE[1:3], "w")), 3, 0, SHAPE[3]) + 1)
-    items = [frame(seed, (1, *SHAPE[1:3], 8 + seed % 2)) for seed in range(5)]
-    with (
-        weldnn.load(crop, device=cpu_or_gpu) as front,
-        weldnn.load(mixer((batch, *SHAPE[1:])), device=cpu_or_gpu) as net,
-    ):
-        parts = [items, items[:1], items[3:], items]
-        for part, results in zip(parts, net.map(Chained(front, part) for part in parts), strict=True):
-            assert_mixed(results, np.concatenate([x[..., :8] for x in part]) + 1)
 
 
 def test_results_go_into_the_buffers_given(net):

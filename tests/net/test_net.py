@@ -231,10 +231,10 @@ def test_threads_that_plan_new_sizes(net, device, shared):
 
 
 def test_plans_are_kept_within_a_bound(net, monkeypatch):
-    monkeypatch.setattr(programs, "MOST_PROGRAMS", 3)
+    monkeypatch.setattr(programs, "MOST_BYTES", 1)
     for height in 3, 5, 7, 9, 11, 3:
         assert_right(net, frame(1, height))
-    assert len(net._programs._recent) == 3
+    assert len(net._programs._recent) == 1
 
 
 def test_new_sizes_share_weights_and_most_kernels():

@@ -16,12 +16,14 @@ MEAN, STD = (104, 117, 123), (58, 57, 56)
 class Inputs(Pipeline):
     """Gives what the model gets."""
 
-    def __init__(self, device, shape=(None, 3, 16, 24), dtype=np.float32, batch=1, **settings):
+    def __init__(self, device, shape=(None, 3, 16, 24), dtype=np.float32, batch=1, decoder="auto", **settings):
         model = Model(identity(shape, dtype), None, None, None)
-        super().__init__(model, model.graph, Preprocessing(**settings), Preprocessing(std=1), batch, device=device)
+        super().__init__(
+            model, model.graph, Preprocessing(**settings), Preprocessing(std=1), batch, decoder, device=device
+        )
 
-    def _results(self, outputs, shapes):
-        return list(outputs["y"])
+    def _results(self, outputs, table):
+        return list(outputs["y"][: len(table)])
 
 
 def resized(picture, height, width):

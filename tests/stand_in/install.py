@@ -9,6 +9,7 @@ from cuda.bindings import driver as cu
 
 from tests.stand_in import kernels, product, versions
 from tests.stand_in.driver import Driver
+from tests.stand_in.nvjpeg import Nvjpeg
 
 current = None
 """The stand-in that is installed."""
@@ -19,7 +20,9 @@ def install(patch):
     driver = Driver(product.OLDEST_DRIVER)
     for name in versions.CALLS:
         patch.setattr(cu, name, functools.partial(driver.call, name))
-    product.redirect(patch, kernels.compile_kernel, functools.partial(driver.call, "cuGraphAddDependencies"))
+    driver.nvjpeg = Nvjpeg(driver)
+    add_edges = functools.partial(driver.call, "cuGraphAddDependencies")
+    product.redirect(patch, kernels.compile_kernel, add_edges, driver.nvjpeg)
     patch.setitem(globals(), "current", driver)
     return driver
 

@@ -103,6 +103,10 @@ class Node:
         return 200e-6 + 1e-6 * self.grid[0] * self.grid[1] * self.grid[2]
 
     def run(self):
+        if self.module.kernel.name == "read_pictures":  # It reads memory that no parameter names.
+            with interpreting():
+                return interpret(self.module.kernel, self.grid, self._values)
+
         def contents():
             return [hashlib.sha1(block.bytes).digest() for block in self.blocks]
 

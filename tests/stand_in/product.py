@@ -7,7 +7,7 @@ from dataclasses import replace
 from weldnn.graph.elements import ELEMENTS
 from weldnn.kernels.elementwise import compare, pointwise
 from weldnn.plan.kernel import Binary, Group, Variable
-from weldnn.runtime import graph
+from weldnn.runtime import graph, nvjpeg
 from weldnn.runtime.gpu import OLDEST_DRIVER, Gpu
 from weldnn.toolchain import build
 from weldnn.toolchain.triton_internals import interpret, interpreting
@@ -16,7 +16,8 @@ from weldnn.tuning import trial
 __all__ = ["ELEMENTS", "OLDEST_DRIVER", "Binary", "Group", "Variable", "interpret", "interpreting"]
 
 
-def redirect(patch, compile_kernel, add_edges):
+def redirect(patch, compile_kernel, add_edges, jpeg_library):
+    patch.setattr(nvjpeg, "_library", lambda: jpeg_library)
     patch.setattr(Gpu, "_opened", {})
     patch.setattr(graph, "_add_edges", add_edges)  # It is looked up on import.
     for name in "_here", "_workers":

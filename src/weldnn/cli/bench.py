@@ -70,17 +70,17 @@ def _measure(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> dict
     if batched:
         display.note(f"the model is fixed at batch 1, so it runs {count} times; the table is of one picture")
         feeds = feeds | {name: feeds[name][:1] for name in batched}
-    program = measuring.program_for(net, feeds)
+    programs = measuring.programs_run(net, feeds)
     on_gpu = net.device.startswith("cuda")
     return {
         "runs": len(seconds),
-        "gpu_seconds": count * program.gpu_seconds(feeds, len(seconds)) if on_gpu else None,
+        "gpu_seconds": count * sum(one.gpu_seconds(given, len(seconds)) for one, given in programs) if on_gpu else None,
         "host_seconds": {
             "median": statistics.median(seconds),
             "min": min(seconds),
             "p99": float(np.percentile(seconds, 99)),
         },
-        "steps": measuring.steps(program, feeds),
+        "steps": [step for one, given in programs for step in measuring.steps(one, given)],
     }
 
 

@@ -17,6 +17,8 @@ from weldnn.graph.types import TensorSpec
 from weldnn.net import signature
 from weldnn.net.loading import read_graph
 from weldnn.plan.plan import Plan
+from weldnn.stages.flow import Flow
+from weldnn.stages.tracing import first_state, trace
 
 
 def inspect(
@@ -67,9 +69,12 @@ def _concrete(graph: Graph, given: options.GivenShapes | None) -> Graph:
         display.note("the model is fixed at batch 1, so this plan runs once for each picture")
     try:
         return specialize(graph, shapes)
-    except DataDependentShape as dependence:
-        display.note("a shape depends on the input's values; this is the plan that computes them, and another follows")
-        return dependence.graph
+    except DataDependentShape:
+        flow = Flow(graph)
+        first, stage = trace(flow, first_state(flow, shapes))
+        if stage.then:
+            display.note("the model runs in stages, which depend on the input's values; this is the first")
+        return first
 
 
 def _target() -> tuple[str | None, Any]:

@@ -10,7 +10,7 @@ PREPROCESSING = "size", "fit", "mean", "std", "bgr", "fill", "crop", "antialias"
 RAY = "ray", "ray_address", "workers"
 OF_RECORDS = "labels", "task", *OF_TASKS["detect"], *OF_TASKS["classify"], *PREPROCESSING
 """Those that change the records, and so must stay the same for --resume."""
-NAMES = *OF_RECORDS, "batch", "results", "resume", *RAY
+NAMES = *OF_RECORDS, "batch", "decoder", "results", "resume", *RAY
 
 
 def _option(panel: str, flag: str, metavar: str | None, help: str, **more: Any) -> Any:
@@ -28,7 +28,8 @@ Threshold = Annotated[float | None, _option(_PICTURES, "--threshold", "X", "A bo
 Overlap = Annotated[float | None, _option(_PICTURES, "--overlap", "X", "The intersection over union for NMS (0.45).")]
 Capacity = Annotated[int | None, _option(_PICTURES, "--capacity", "N", "The most boxes that NMS takes (1024).", min=1)]
 Top = Annotated[int | None, _option(_PICTURES, "--top", "N", "How many classes a classifier gives (5).", min=1)]
-Batch = Annotated[int | None, _option(_PICTURES, "--batch", "N", "The most pictures that run at once (8).", min=1)]
+Batch = Annotated[int | None, _option(_PICTURES, "--batch", "N", "The most pictures that run at once.", min=1)]
+Decoder = Annotated[str | None, _option(_PICTURES, "--decoder", "WHICH", "auto, or cpu to decode nothing on the GPU.")]
 Results = Annotated[
     Path | None, _option(_PICTURES, "--results", "FILE", "Write the results to a .jsonl or .parquet file.")
 ]

@@ -22,7 +22,7 @@ from weldnn.pictures.pipeline import Pipeline
 from weldnn.pictures.tasks import TASKS, task_of
 from weldnn.vision import Detector, Preprocessing
 
-_BATCH = 8
+_SMALL_BATCH, _MANY_PHOTOS = 8, 256
 
 
 def run_pictures(
@@ -60,9 +60,13 @@ def run_pictures(
             journal = stack.enter_context(journalled(results, job, inputs, resume))
             files = without_copies(files) if journal.resumed else files
         protect(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
-        # Planning for a batch that never comes would only make the first answer later.
-        most = _BATCH if any(file.is_video for file in files[:_BATCH]) else min(_BATCH, len(files))
-        settings |= loading | {"preprocessing": preprocessing, "batch": given.get("batch", most)}
+        # For a few photos, a large batch and the GPU's decoder would only make the first answer later.
+        few = len(files) < _MANY_PHOTOS and not any(file.is_video for file in files)
+        settings |= loading | {
+            "preprocessing": preprocessing,
+            "decoder": given.get("decoder", "cpu" if few else "auto"),
+        }
+        settings["batch"] = given.get("batch", min(_SMALL_BATCH, len(files)) if few else None)
         if journal and resume:
             files = remaining(journal, files)
         # With Ray, this one only checks the arguments before any worker starts.

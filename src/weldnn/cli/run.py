@@ -54,6 +54,7 @@ def run(
     capacity: pictures.Capacity = None,
     top: pictures.Top = None,
     batch: pictures.Batch = None,
+    decoder: pictures.Decoder = None,
     results: pictures.Results = None,
     resume: pictures.Resume = None,
     size: pictures.Size = None,

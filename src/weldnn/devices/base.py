@@ -21,7 +21,7 @@ class Program(Protocol):
 
     @property
     def nbytes(self) -> int:
-        """The device memory that it holds, apart from weights."""
+        """About how much memory it has added to that of the network's earlier programs."""
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]: ...
 

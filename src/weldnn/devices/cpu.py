@@ -4,16 +4,17 @@ import time
 from collections.abc import Callable, Mapping
 
 from weldnn.devices.base import Program, Timings
+from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.types import Array
 
+_NODE_BYTES = 4 << 10
+
 
 class CpuProgram:
-    nbytes = 0
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, nbytes: int = 0) -> None:
+        self.graph, self.nbytes = graph, nbytes
 
     def run(
         self, feeds: Mapping[str, Array], observe: Callable[[Value, Array], Array] | None = None
@@ -47,4 +48,10 @@ class CpuDevice:
     def prepare(self, graph: Graph, tune: bool) -> Program:
         from weldnn.passes import simplify  # A saved engine starts sooner without the passes.
 
-        return CpuProgram(simplify(graph))
+        given, simple = _constants(graph), simplify(graph)
+        folded = sum(c.type.size * c.type.dtype.itemsize for c in _constants(simple) if c not in given or c._recipe)
+        return CpuProgram(simple, folded + _NODE_BYTES * (len(simple.nodes) + 1))
+
+
+def _constants(graph: Graph) -> set[Constant]:
+    return {value.constant for node in graph.nodes for value in node.inputs if value.constant}

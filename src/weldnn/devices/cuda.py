@@ -9,14 +9,16 @@ from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
 from weldnn.runtime.executable import Executable
 from weldnn.runtime.gpu import Gpu
+from weldnn.runtime.workspace import Workspace
 from weldnn.toolchain.loader import Loader
 from weldnn.toolchain.triton_internals import TooLarge
 
 
 class CudaDevice:
-    def __init__(self, gpu: Gpu, options: Options) -> None:
+    def __init__(self, gpu: Gpu, options: Options, workspace: Workspace | None = None) -> None:
         self.name = gpu.device
         self.options, self.loader = options, Loader(gpu)
+        self.workspace = workspace or Workspace(gpu)
         self._has_planned = False
 
     def prepare(self, graph: Graph, tune: bool) -> Executable:
@@ -44,7 +46,7 @@ class CudaDevice:
             functions, failures = self.loader.functions(planned.plan.kernels)
             if not failures:
                 constants = self.loader.constants(planned.packings)
-                return Executable(self.loader.stream, planned.plan, functions, constants, isolating())
+                return Executable(self.workspace, planned.plan, functions, constants, isolating())
             for index, (work, launch) in enumerate(zip(lowered.work, planned.plan.launches, strict=True)):
                 if launch.kernel in failures:
                     tried[index].add(choices[index].config)

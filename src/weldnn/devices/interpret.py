@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
 from weldnn.graph.types import Array
 from weldnn.kernels.common.call import Target
-from weldnn.plan.plan import ALIGNMENT, Argument, Descriptor, FaultFlag, Launch, Plan, Pointer, Port, Scalar
+from weldnn.plan.plan import ALIGNMENT, Argument, BufferKind, Descriptor, FaultFlag, Launch, Plan, Pointer, Port, Scalar
 from weldnn.toolchain import triton_internals
 
 
@@ -25,9 +25,9 @@ def _block(nbytes: int, fill: int) -> Array:
 class InterpretedProgram:
     def __init__(self, planned: planner.Planned) -> None:
         self.plan: Plan = planned.plan
-        self.nbytes = self.plan.block_bytes("arena")
+        self.nbytes = sum(map(self.plan.block_bytes, get_args(BufferKind)))
         self._faults = np.zeros(len(self.plan.faults), np.int32)
-        arena, self._buffers = _block(self.nbytes, 0xFF), []  # Bytes of 0xFF are NaN in every float type.
+        arena, self._buffers = _block(self.plan.block_bytes("arena"), 0xFF), []  # 0xFF is NaN in every float type.
         for buffer in self.plan.buffers:
             if buffer.kind == "arena" and not isolating():
                 memory = arena[buffer.offset :][: buffer.nbytes]

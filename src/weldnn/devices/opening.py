@@ -15,6 +15,7 @@ from weldnn.graph.options import Options
 if TYPE_CHECKING:
     from weldnn.devices.cuda import CudaDevice
     from weldnn.runtime.gpu import Gpu
+    from weldnn.runtime.workspace import Workspace
 
 
 def _gpu_index(device: str) -> int | None:
@@ -52,12 +53,12 @@ def find_gpu(device: str) -> "Gpu | None":
         return None
 
 
-def compiling_device(gpu: "Gpu", options: Options) -> "CudaDevice":
+def compiling_device(gpu: "Gpu", options: Options, workspace: "Workspace | None" = None) -> "CudaDevice":
     try:
         from weldnn.devices.cuda import CudaDevice
     except ImportError as error:
         raise DeviceError(f"building a plan for {gpu.name} needs Triton, which cannot be imported: {error}") from None
-    return CudaDevice(gpu, options)
+    return CudaDevice(gpu, options, workspace)
 
 
 def open_device(device: str, options: Options) -> Device:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +30,12 @@ def save(
     outputs: Sequence[TensorSpec],
     options: Options,
     prepared: Sequence[tuple[Any, bool, Any]],
-    on_gpu: bool,
+    stages: Mapping[str, Any] | None,
 ) -> None:
+    """`stages` has programs by their graphs' digests. It is None off a GPU, where no plan is saved."""
     with writing(path) as writer:
         gpu, plans = None, {}
-        if on_gpu and (runnable := [program for _, _, program in prepared if program]):
+        if stages is not None and (runnable := [*filter(None, (one[2] for one in prepared)), *stages.values()]):
             from weldnn.engine.plans import encode_plans
 
             gpu, pieces = encode_plans(runnable, writer)
@@ -48,6 +49,7 @@ def save(
             "graph": writer.add_json(encode_graph(graph, writer)),
             "gpu": gpu,
             "prepared": [{"shapes": s, "tuned": t, "plan": plans.get(id(program))} for s, t, program in prepared],
+            "stages": {name: plans[id(program)] for name, program in (stages or {}).items()},
         }
 
 
@@ -65,6 +67,7 @@ class Engine:
             self.metadata: dict[str, str] = dict(table["metadata"])
             self.options = Options(table["precision"], frozenset(table["keep_fp32"]))
             self.gpu: dict[str, Any] | None = table["gpu"]
+            self.stages: dict[str, Piece] = dict(table.get("stages", {}))
             self.prepared = [
                 SavedShapes({name: tuple(shape) for name, shape in e["shapes"].items()}, e["tuned"], e["plan"])
                 for e in table["prepared"]

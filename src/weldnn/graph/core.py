@@ -7,6 +7,7 @@ A graph is *free* as a reader or a user builds it: its values have no types and 
 from __future__ import annotations
 
 import difflib
+import hashlib
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -198,6 +199,18 @@ class Graph:
         for value in self.outputs.values():
             users[value].append(None)
         return users
+
+    def digest(self) -> str:
+        """The same for concrete graphs that compute the same in the same way."""
+        numbers = {value: number for number, value in enumerate(self.inputs.values())}
+
+        def name(value: Value) -> object:
+            return value.constant.key if value.constant else numbers.setdefault(value, len(numbers))
+
+        inputs = [(own, value.type) for own, value in self.inputs.items()]
+        nodes = [(node.op, node.names, *map(name, node.inputs + node.outputs)) for node in self.nodes]
+        text = repr([inputs, nodes, [(own, name(value)) for own, value in self.outputs.items()]])
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     def __str__(self) -> str:
         labels = {value: name for name, value in self.inputs.items()}

@@ -12,6 +12,7 @@ from weldnn.errors import ModelError
 from weldnn.graph.builder import Builder, Operand
 from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Node, Value
+from weldnn.graph.counts import Size
 from weldnn.graph.op import Composite, Op, Primitive, as_tuple
 from weldnn.graph.ops.pointwise import Cast
 from weldnn.graph.ops.shape import Concat, Pad, Reshape, View
@@ -54,6 +55,14 @@ class Tracer(Builder):
                 raise DataDependentShape(self.build({"answer": value}).pruned())
             self._answered[value] = answer
         return self._answered[value]
+
+    def sizes(self, value: Value) -> list[Size] | None:
+        """A small tensor's integers, if some are counts. Only the tracer of `weldnn.stages` has those."""
+        return None
+
+    def count(self, value: Value, most: int) -> Size:
+        """The one integer of a tensor, from 0 to `most`, as the size of an axis."""
+        return int(self.known(value).item())
 
     def apply_many(self, op: Op, inputs: Iterable[Operand | None], count: int) -> tuple[Value, ...]:
         values = self._values(inputs)
@@ -135,8 +144,15 @@ class Copy(dict[Value | None, Value]):
 
     def finish(self, graph: Graph) -> Graph:
         outputs = {name: self[value] for name, value in graph.outputs.items()}
+        check_outputs(outputs)
         tensors = {name: self[value] for name, value in graph.tensors.items() if value in self}
         return replace(self.tracer.build(outputs, graph.metadata), tensors=tensors).pruned()
+
+
+def check_outputs(outputs: Mapping[str, Value]) -> None:
+    for name, value in outputs.items():
+        if value.dtype == object:
+            raise ModelError(f"output {name!r} is a sequence, and only tensors can be given")
 
 
 def specialize(graph: Graph, shapes: Mapping[str, Shape], answers: Iterable[Array] = ()) -> Graph:

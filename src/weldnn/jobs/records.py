@@ -1,12 +1,12 @@
 """Results as plain records, for JSON Lines and Parquet."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from weldnn.graph.types import Array
-from weldnn.pictures.detector import Detections
 from weldnn.pictures.labelling import Classes
 
 Record = dict[str, Any]
@@ -17,27 +17,35 @@ def text(value: object) -> str:
     return str(value).encode(errors="backslashreplace").decode()
 
 
-def describe(result: Detections | Classes | Array, labels: Sequence[str]) -> Record:
-    if isinstance(result, np.ndarray):
-        classes, counts = np.unique(result, return_counts=True)
-        found = [
-            {"class": one, "label": labels[one] if 0 <= one < len(labels) else str(one), "pixels": count}
-            for one, count in zip(classes.tolist(), counts.tolist(), strict=True)
-        ]
-        return {"segments": sorted(found, key=lambda entry: -entry["pixels"])}
+def describe(results: Sequence[Any], labels: Sequence[str]) -> list[Record]:
+    """Results of one kind. Many are rounded at once, which costs little more than one."""
+    if not results or isinstance(results[0], np.ndarray):
+        return [{"segments": _segments(mask, labels)} for mask in results]
+    classes = np.concatenate([result.classes for result in results]).tolist()
+    scores = _rounded(np.concatenate([result.scores for result in results]), 5)
+    names = itertools.chain.from_iterable(result.labels for result in results)
+    found = [{"class": c, "label": n, "score": s} for c, n, s in zip(classes, names, scores, strict=True)]
+    parts = itertools.pairwise(itertools.accumulate((len(result.labels) for result in results), initial=0))
+    if isinstance(results[0], Classes):
+        return [{"classes": found[start:end]} for start, end in parts]
+    for entry, box in zip(found, _rounded(np.concatenate([result.boxes for result in results]), 2), strict=True):
+        entry["box"] = box
+    return [{"candidates": r.candidates, "detections": found[a:b]} for r, (a, b) in zip(results, parts, strict=True)]
+
+
+def _segments(mask: Array, labels: Sequence[str]) -> list[Record]:
+    classes, counts = np.unique(mask, return_counts=True)
     found = [
-        {"class": one, "label": label, "score": score}
-        for one, label, score in zip(result.classes.tolist(), result.labels, _rounded(result.scores, 5), strict=True)
+        {"class": one, "label": labels[one] if 0 <= one < len(labels) else str(one), "pixels": count}
+        for one, count in zip(classes.tolist(), counts.tolist(), strict=True)
     ]
-    if isinstance(result, Classes):
-        return {"classes": found}
-    found = [entry | {"box": box} for entry, box in zip(found, _rounded(result.boxes, 2), strict=True)]
-    return {"candidates": result.candidates, "detections": found}
+    return sorted(found, key=lambda entry: -entry["pixels"])
 
 
 def _rounded(values: Array, digits: int) -> Any:
     """JSON has no NaN, so that becomes None."""
-    return np.where(np.isfinite(values), values.astype(np.float64).round(digits).astype(object), None).tolist()  # type: ignore[call-overload]
+    rounded, finite = values.astype(np.float64).round(digits), np.isfinite(values)
+    return (rounded if finite.all() else np.where(finite, rounded.astype(object), None)).tolist()  # type: ignore[call-overload]
 
 
 def table(records: list[Record]) -> Any:

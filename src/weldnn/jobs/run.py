@@ -1,92 +1,161 @@
-"""A pipeline's run over files: the same in one process and in each of Ray's workers."""
+"""A pipeline's run over files: the same in one process and in each of Ray's workers.
+
+One thread reads files, one has them decoded and uploaded, and the caller's queues the network and makes the records.
+"""
 
 import contextlib
 import itertools
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import pickle
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
 from weldnn.errors import InputError
 from weldnn.files import writing_results
-from weldnn.graph.types import Array
+from weldnn.graph.ops.preprocessing import SHOWN, SPANS
 from weldnn.jobs import video
 from weldnn.jobs.drawing import annotate
 from weldnn.jobs.files import File
 from weldnn.jobs.records import Record, describe, text
-from weldnn.pictures.pipeline import Pipeline
-from weldnn.pictures.pixels import pixels
+from weldnn.jobs.threads import ahead, in_threads, merged
+from weldnn.net.network import overlapped
+from weldnn.pictures.pipeline import Pipeline, runner_of
+from weldnn.pictures.sources import CORES
+from weldnn.pictures.views import Placed
 
-_THREADS = min(8, os.cpu_count() or 1)
+_VIDEOS_AT_ONCE = 8
+_VIDEOS_IN_A_RUN = 256
+"""The records of each but the first may have to wait in a file of their own."""
+_FILES_ASKED_FOR = 64
 
 
-@dataclass
+@dataclass(slots=True)
 class _Frame:
     file: File
-    pixels: Array | None = None
-    error: str | None = None
+    item: Any
+    """What the pipeline takes, or an error. None marks the end of a video."""
     number: int | None = None
     time: float = 0
     result: Any = None
+    record: Any = None
 
 
 def run(pipeline: Pipeline[Any], files: Iterable[File]) -> Iterator[Record]:
-    """A record for each photo and frame and for each fault, in order. Other threads decode and draw meanwhile."""
-    for videos, group in itertools.groupby(files, lambda file: file.is_video):
-        if videos:
+    """A record for each photo and frame and for each fault, in order."""
+    for (videos, drawn), group in itertools.groupby(files, lambda file: (file.is_video, bool(file.copy))):
+        if not videos:
+            yield from _run_photos(pipeline, list(group), drawn)
+        elif drawn:
             for file in group:
-                yield from _run_video(pipeline, file)
+                yield from _draw_video(pipeline, file)
         else:
-            frames = _inferred(pipeline, _in_threads(_read_photo, group, _THREADS, pipeline.batch + _THREADS))
-            yield from _in_threads(lambda frame: _finish_photo(pipeline, frame), frames, _THREADS, _THREADS)
+            while some := list(itertools.islice(group, _VIDEOS_IN_A_RUN)):
+                yield from _run_videos(pipeline, some)
 
 
-def _in_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int, ahead: int) -> Iterator[Any]:
-    """`map`, at most so many items ahead of its reader."""
-    pool, pending = ThreadPoolExecutor(threads), deque[Future[Any]]()
+def _inferred(pipeline: Pipeline[Any], frames: Generator[_Frame, None, None]) -> Generator[_Frame, None, None]:
+    """The frames with their results and records."""
+
+    def groups() -> Iterator[list[_Frame]]:
+        with contextlib.closing(frames):
+            yield from runner_of(pipeline).grouped(frames, lambda frame: frame.item)
+
+    def placed() -> Iterator[tuple[list[_Frame], Placed | None]]:
+        with contextlib.closing(ahead(groups(), 1)) as read:
+            for group in read:
+                items = [frame.item for frame in group if frame.item is not None]
+                yield group, runner_of(pipeline).place(items, steady=True) if items else None
+
+    with contextlib.closing(ahead(placed(), 1)) as ready:
+        for group in overlapped((_started(pipeline, *one) for one in ready), 1):
+            yield from group
+
+
+def _started(pipeline: Pipeline[Any], group: list[_Frame], placed: Placed | None) -> Callable[[], list[_Frame]]:
+    if not placed:
+        return lambda: group
+    frames, sizes = [frame for frame in group if frame.item is not None], placed.table[:, SHOWN:SPANS].tolist()
     try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            while pending and (len(pending) > ahead or pending[0].done()):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+        results = runner_of(pipeline).start(placed)
+    except InputError:
+        results = None
+
+    def finish() -> list[_Frame]:
+        found = None
+        with contextlib.suppress(InputError):
+            found = results() if results else None
+        found = found or [_alone(pipeline, frame) for frame in frames]  # Only the picture at fault is to be reported.
+        described = iter(describe([one for one in found if not isinstance(one, InputError)], pipeline.labels))
+        for frame, result, (height, width) in zip(frames, found, sizes, strict=False):
+            if isinstance(result, InputError):
+                frame.record = _fault(frame, result)
+                continue
+            frame.result, record = result, _named(frame)
+            record["width"], record["height"], record["device"] = width, height, pipeline.device
+            frame.record = record | next(described)
+            if frame.file.copy:
+                frame.record["saved"] = text(frame.file.copy)
+        return group
+
+    return finish
 
 
-def _inferred(pipeline: Pipeline[Any], frames: Iterable[_Frame]) -> Iterator[_Frame]:
-    frames = iter(frames)
-    while batch := list(itertools.islice(frames, pipeline.batch)):
-        _infer(pipeline, [frame for frame in batch if frame.pixels is not None])
-        yield from batch
-
-
-def _infer(pipeline: Pipeline[Any], frames: list[Any]) -> None:
+def _alone(pipeline: Pipeline[Any], frame: _Frame) -> Any:
+    runner = runner_of(pipeline)
     try:
-        for frame, result in zip(frames, pipeline([frame.pixels for frame in frames]), strict=True):
-            frame.result = result
+        return runner.start(runner.place([frame.item], steady=True))()[0]
     except InputError as error:
-        if len(frames) == 1:
-            frames[0].error = f"{frames[0].file.path}: {error}"
-        else:  # Only the picture at fault is to be reported.
-            for frame in frames:
-                _infer(pipeline, [frame])
+        return InputError(f"{frame.file.path}: {error}")
 
 
-def _record(pipeline: Pipeline[Any], frame: _Frame) -> Record:
-    record: Record = {"input": text(frame.file.path)} | ({} if frame.number is None else {"frame": frame.number})
-    if frame.error or frame.pixels is None:
-        return record | {"error": text(frame.error)}
-    record |= {"width": frame.pixels.shape[1], "height": frame.pixels.shape[0], "device": pipeline.device}
-    record |= describe(frame.result, pipeline.labels)
-    return record | ({"saved": text(frame.file.target)} if frame.file.target else {})
+def _named(frame: _Frame) -> Record:
+    name = path if (path := frame.file.path).isascii() else text(path)
+    return {"input": name} if frame.number is None else {"input": name, "frame": frame.number}
+
+
+def _fault(frame: _Frame, error: InputError) -> Record:
+    return _named(frame) | {"error": text(error)}
+
+
+def _run_photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Iterator[Record]:
+    def frames() -> Generator[_Frame, None, None]:
+        with contextlib.closing(runner_of(pipeline).read(_paths(files), decoded=drawn)) as items:
+            yield from map(_Frame, files, items)
+
+    with contextlib.closing(_inferred(pipeline, frames())) as done:
+        yield from in_threads(_draw_photo, done, CORES, CORES) if drawn else (frame.record for frame in done)
+
+
+def _paths(files: list[File]) -> Iterator[str]:
+    """The disk is asked for several files at once, since one thread reads them."""
+    for first in range(0, len(files), _FILES_ASKED_FOR):
+        paths = [file.path for file in files[first : first + _FILES_ASKED_FOR]]
+        for path in paths:
+            with contextlib.suppress(OSError, ValueError):
+                if os.path.isfile(path):  # Opening a pipe would end it.
+                    descriptor = os.open(path, os.O_RDONLY)
+                    try:
+                        os.posix_fadvise(descriptor, 0, 1 << 20, os.POSIX_FADV_WILLNEED)
+                    finally:
+                        os.close(descriptor)
+        yield from paths
+
+
+def _draw_photo(frame: _Frame) -> Record:
+    if frame.result is not None and frame.file.target and frame.file.mask:
+        try:
+            _save(annotate(frame.item, frame.result), frame.file.target)
+            if isinstance(mask := frame.result, np.ndarray):
+                _save(Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16)), frame.file.mask)
+        except InputError as error:
+            return _fault(frame, error)
+    return frame.record
 
 
 def _save(image: Image.Image, path: Path) -> None:
@@ -98,49 +167,58 @@ def _save(image: Image.Image, path: Path) -> None:
             raise OSError(error) from None
 
 
-def _read_photo(file: File) -> _Frame:
-    try:
-        return _Frame(file, pixels(file.path))
-    except InputError as error:
-        return _Frame(file, error=str(error))
-
-
-def _finish_photo(pipeline: Pipeline[Any], frame: _Frame) -> Record:
-    if frame.file.target and frame.file.mask and frame.pixels is not None and not frame.error:
-        try:
-            _save(annotate(frame.pixels, frame.result), frame.file.target)
-            if isinstance(mask := frame.result, np.ndarray):
-                _save(Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16)), frame.file.mask)
-        except InputError as error:
-            frame.error = str(error)
-    return _record(pipeline, frame)
-
-
-def _read_video(file: File, reader: video.Reader) -> Iterator[_Frame]:
+def _frames_of(file: File, reader: video.Reader) -> Generator[_Frame, None, None]:
     try:
         for number, (picture, time) in enumerate(reader):
-            yield _Frame(file, picture, number=number, time=time)
+            yield _Frame(file, picture, number, time)
     except InputError as error:
-        yield _Frame(file, error=str(error))
+        yield _Frame(file, error.with_traceback(None))
+    yield _Frame(file, None)
 
 
-def _run_video(pipeline: Pipeline[Any], file: File) -> Iterator[Record]:
-    reader, ahead = video.Reader(file.path), 2 * pipeline.batch
-    source = _read_video(file, reader)
+def _run_videos(pipeline: Pipeline[Any], files: list[File]) -> Iterator[Record]:
+    """Several are decoded at once, and share batches."""
+    runner = runner_of(pipeline)
+    sources = (_frames_of(file, video.Reader(file.path, runner.gpu if runner.decodes else None)) for file in files)
+    threads = min(len(files), _VIDEOS_AT_ONCE if runner.gpu else 1)
+    order, ended, waiting = iter(files), set[int](), dict[int, IO[bytes]]()
+    current = next(order, None)
+    with contextlib.ExitStack() as stack:
+        frames = _inferred(pipeline, merged(sources, threads, 2 * threads))
+        for frame in stack.enter_context(contextlib.closing(frames)):
+            if frame.item is None:
+                ended.add(id(frame.file))
+            elif frame.file is current:
+                yield frame.record
+            else:
+                if id(frame.file) not in waiting:
+                    waiting[id(frame.file)] = stack.enter_context(tempfile.SpooledTemporaryFile(1 << 20))
+                pickle.dump(frame.record, waiting[id(frame.file)])
+            while id(current) in ended:
+                if spool := waiting.pop(id(current := next(order, None)), None):
+                    yield from _spooled(spool)
+
+
+def _spooled(spool: IO[bytes]) -> Iterator[Record]:
+    with spool, contextlib.suppress(EOFError):
+        spool.seek(0)
+        while True:
+            yield pickle.load(spool)
+
+
+def _draw_video(pipeline: Pipeline[Any], file: File) -> Iterator[Record]:
+    reader = video.Reader(file.path)
     try:
         with contextlib.ExitStack() as stack:
-            writer = None
-            if file.target:
-                writer = video.Writer(stack.enter_context(writing_results(file.target)), reader)
-                stack.callback(writer.close)
+            writer = video.Writer(stack.enter_context(writing_results(Path(file.copy or ""))), reader)
+            stack.callback(writer.close)
 
-            def finish(frame: _Frame) -> Record:
-                if writer and frame.pixels is not None and not frame.error:
-                    writer.write(np.asarray(annotate(frame.pixels, frame.result)), frame.time)
-                return _record(pipeline, frame)
+            def draw(frame: _Frame) -> Record:
+                if frame.result is not None:
+                    writer.write(np.asarray(annotate(frame.item, frame.result)), frame.time)
+                return frame.record
 
-            decoded: Any = _in_threads(lambda _: next(source, None), itertools.repeat(None), 1, ahead)
-            stack.callback(decoded.close)
-            yield from _in_threads(finish, _inferred(pipeline, itertools.takewhile(bool, decoded)), 1, ahead)
+            frames = stack.enter_context(contextlib.closing(_inferred(pipeline, _frames_of(file, reader))))
+            yield from in_threads(draw, (frame for frame in frames if frame.item is not None), 1, 2)
     except InputError as error:
-        yield _record(pipeline, _Frame(file, error=str(error)))
+        yield _fault(_Frame(file, None), error)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,17 @@ import numpy as np
 
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
+from weldnn.pictures.sources import GpuFrame
+from weldnn.pictures.views import View, from_luma_and_chroma
 
 SUFFIXES = ".3gp .avi .flv .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv".split()  # noqa: SIM905
 _TICK = Fraction(1, 90_000)
+_GPU_THREADS = 1
 
 # Colour is described by the numbers of ITU-T H.273.
 _BT709, _UNSPECIFIED, _BT601 = 1, 2, 6
+_LUMA_SHARES = {_BT709: (0.2126, 0.0722), 5: (0.299, 0.114), _BT601: (0.299, 0.114), 9: (0.2627, 0.0593)}
+"""Of red and blue, for each matrix that the GPU converts."""
 _HDR_TRANSFERS = 16, 18
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 
@@ -78,20 +84,34 @@ def display_of(stream: Any, frame: Any, name: str | Path) -> Display:
     )
 
 
+def _suits_gpu(codec: Any) -> bool:
+    plain = codec and codec.pix_fmt in ("yuv420p", "yuvj420p") and not codec.width % 2 and not codec.height % 2
+    return bool(plain) and codec.colorspace in (_UNSPECIFIED, *_LUMA_SHARES) and bool(codec.codec.hardware_configs)
+
+
+@cache
+def _colours(matrix: int, full_range: bool) -> tuple[int, ...]:
+    return from_luma_and_chroma(*_LUMA_SHARES[matrix], full_range)
+
+
 class Reader:
     """A video's frames, each with its time in seconds. A fault is raised after the frames before it."""
 
     display: Display
     """Known from the first frame on."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path, self.rate = path, Fraction(25)
+    def __init__(self, path: str | Path, gpu: Any = None) -> None:
+        """A GPU decodes the video if it can, and its frames then stay there."""
+        self.path, self.rate, self._gpu = path, Fraction(25), gpu
 
-    def __iter__(self) -> Iterator[tuple[Array, float]]:
-        """RGB arrays, as a player shows them."""
+    def __iter__(self) -> Iterator[tuple[Array | GpuFrame, float]]:
+        """RGB arrays or frames on the GPU, as a player shows them."""
         av = _av(self.path)
         converter = av.video.reformatter.VideoReformatter()
         for frame, time in self.frames():
+            if frame.format.name == "cuda":
+                yield GpuFrame(self._view(frame), frame), time
+                continue
             height, width = self.display.stretched(frame.height, frame.width)
             if frame.colorspace == _UNSPECIFIED:
                 frame.colorspace = self.display.matrix
@@ -105,14 +125,13 @@ class Reader:
         """PyAV's frames, as they are stored."""
         av, count = _av(self.path), 0
         try:
-            # A playlist under a video's name must not reach the network.
-            with av.open(
-                str(Path(self.path).absolute()), container_options={"protocol_whitelist": "file"}
-            ) as container:
+            with self._open(av) as container:
                 if not container.streams.video:
                     raise InputError(f"{self.path}: the file holds no video")
                 stream = container.streams.video[0]
                 stream.thread_type = "AUTO"
+                if self._gpu:  # Each thread takes one of the decoder's few surfaces.
+                    stream.thread_count = _GPU_THREADS
                 self.rate = stream.guessed_rate or self.rate
                 damaged, packets, end = False, 0, 0.0
                 for packet in container.demux(stream):
@@ -129,6 +148,36 @@ class Reader:
         except (av.FFmpegError, OSError) as error:
             what = f"the video is cut off or damaged; {count} frames were read" if count else "cannot read the video"
             raise InputError(f"{self.path}: {what}: {error.strerror}") from None
+
+    def _open(self, av: Any) -> Any:
+        # A playlist under a video's name must not reach the network.
+        opened = partial(av.open, str(Path(self.path).absolute()), container_options={"protocol_whitelist": "file"})
+        container, gpu, self._gpu = opened(), self._gpu, None
+        if not gpu or not container.streams.video or not _suits_gpu(container.streams.video[0].codec_context):
+            return container
+        options = {
+            "primary_ctx": "0",
+            "current_ctx": "1",
+        }  # FFmpeg refuses a primary context in use.
+        try:
+            with gpu:
+                on_gpu = opened(hwaccel=av.codec.hwaccel.HWAccel("cuda", options=options, is_hw_owned=True))
+        except av.FFmpegError as error:
+            warnings.warn(f"videos are decoded on the CPU: {error.strerror}", RuntimeWarning, stacklevel=1)
+            return container
+        container.close()
+        self._gpu = gpu
+        return on_gpu
+
+    def _view(self, frame: Any) -> View:
+        """Of NV12: a plane of luma, and one of both chromas at half the size."""
+        shown, size = self.display, (frame.height, frame.width)
+        if frame.sw_format.name != "nv12" or frame.height % 2 or frame.width % 2 or shown.matrix not in _LUMA_SHARES:
+            raise InputError(f"{self.path}: the video changes its format; --decoder cpu reads it")
+        (luma, down), (chroma, chroma_down) = ((plane.buffer_ptr, plane.line_size) for plane in frame.planes)
+        planes = luma, down, 1, chroma, chroma_down, 2, chroma + 1, chroma_down, 2
+        view = View(planes, 1, size, _colours(shown.matrix, shown.full_range), shown.stretched(*size))
+        return view.turned(shown.transpose, shown.flip_rows, shown.flip_columns)
 
     def _lasts(self, frame: Any) -> float:
         return float(frame.duration * frame.time_base if frame.duration and frame.time_base else 1 / self.rate)

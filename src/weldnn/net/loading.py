@@ -133,7 +133,9 @@ def _load_engine(
     if not all(signature.fits(engine.specs[input], shape) for entry in wanted for input, shape in entry.items()):
         return rebuilt("was built for other shapes")
 
-    restoring = SavedDevice(gpu, options, engine.reader)
+    restoring = SavedDevice(
+        gpu, options, engine.reader, {} if tune and not all(e.tuned for e in engine.prepared) else engine.stages
+    )
     net = Net(engine, restoring, options)
     with _preparing(net) as programs:
         for entry in wanted:
@@ -141,6 +143,6 @@ def _load_engine(
             if found and found.plan and (found.tuned or not tune):
                 programs.prepare(entry, found.tuned, functools.partial(restoring.restore, found.plan))
             else:
-                programs.prepare(entry, tune)
+                programs.prepare(entry, tune or bool(found and found.tuned and engine.stages))
     engine.reader.kept.clear()
     return net

@@ -1,7 +1,7 @@
 """A least-recently-used cache of things that must be closed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,6 +13,9 @@ class Lru(Generic[T]):
 
     def __len__(self) -> int:
         return len(self._held)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._held.values())
 
     def get(self, key: object) -> T | None:
         if key in self._held:

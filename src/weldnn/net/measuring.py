@@ -11,11 +11,24 @@ from weldnn.net.network import Net
 def program_for(net: Net, feeds: Mapping[str, Array]) -> Any:
     """Off the CPU it has a `plan`, and on a GPU `gpu_seconds`. No other thread may use the network meanwhile."""
     with net._turns.running:
-        return net._programs.find(feeds)
+        return net._programs.find(feeds).program
+
+
+def programs_run(net: Net, feeds: Mapping[str, Array]) -> list[tuple[Any, dict[str, Array]]]:
+    """Each program that a run goes through, with its inputs."""
+    found = []
+
+    def run(program: Any, given: dict[str, Array]) -> dict[str, Array]:
+        found.append((program, given))
+        return program.run(given)
+
+    with net._turns.running:
+        net._programs.run(feeds, run)
+    return found
 
 
 def planned_shapes(net: Net) -> list[Mapping[str, Shape]]:
-    return [shapes for shapes, _, program in net._programs.prepared() if program]
+    return [shapes for shapes, _, _ in net._programs.prepared()]
 
 
 def steps(program: Any, feeds: dict[str, Array]) -> list[dict[str, Any]]:

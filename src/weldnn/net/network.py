@@ -6,12 +6,12 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from weldnn.devices.base import Device, Timings
+from weldnn.devices.base import Device, Program, Timings
 from weldnn.engine.saved import Engine, save
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Inputs = ArrayLike | Mapping[str, Any] | Any
 """An array on the host or, through DLPack, on the GPU; or a dict of them by input name."""
+
+T = TypeVar("T")
 
 READ_AHEAD = 2
 """How many batches `map` has taken beyond the one whose result it gives."""
@@ -74,7 +76,11 @@ class Net:
                 return self._run_apart(feeds, *apart)
             self._checked = shapes
         with self._turns.running:
-            return self._programs.find(feeds).run(feeds)
+            if not self._on_gpu:
+                return self._programs.run(feeds)
+            if not (entry := self._programs.find(feeds)).stage and entry.program:
+                return entry.program.run(feeds)
+        return self._start(feeds)()
 
     def map(self, batches: Iterable[Inputs]) -> Iterator[dict[str, Any]]:
         """What `run` gives for each batch, in order. On a GPU, copies and transfers overlap the computing.
@@ -84,21 +90,34 @@ class Net:
         """
         if isinstance(batches, Mapping | str) or not hasattr(batches, "__iter__"):
             raise InputError(f"map takes an iterable of batches, not {type(batches).__name__}")
-        return self._overlapped(iter(batches)) if self._on_gpu else (self.run(batch) for batch in batches)
+        if not self._on_gpu:
+            return (self.run(batch) for batch in batches)
+        feeds = (signature.as_feeds(self._specs, batch, deferring=True) for batch in batches)
+        return overlapped(self._start(one, read_now=True) for one in feeds)
 
     def profile(self, inputs: Inputs) -> Timings:
         """For each step in order: the names of the layers that it computes, and its seconds when run alone."""
         feeds = signature.as_feeds(self._specs, inputs)
         if signature.pictures_apart(self._specs, {name: array.shape for name, array in feeds.items()}):
             raise InputError("the model is fixed at batch 1, so profile it with one picture")
+        timings: Timings = []
+
+        def run(program: Program, given: Mapping[str, Array]) -> dict[str, Array]:
+            timings.extend(program.profile(given))
+            return program.run(given)
+
         with self._turns.running:
-            return self._programs.find(feeds).profile(feeds)
+            if not (entry := self._programs.find(feeds)).stage and entry.program:
+                return entry.program.profile(feeds)
+            self._programs.run(feeds, run)
+        return timings
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an engine, which `load` opens: the graph, the weights and, on a GPU, the prepared shapes' plans."""
         with self._turns.running:
             self._turns.check_open()
-            save(path, self._programs.graph(), self.outputs, self._options, self._programs.prepared(), self._on_gpu)
+            programs, stages = self._programs, self._programs.stages() if self._on_gpu else None
+            save(path, programs.graph(), self.outputs, self._options, programs.prepared(), stages)
 
     def close(self) -> None:
         """Gives back the device's memory and the weights. Results stay valid."""
@@ -108,6 +127,8 @@ class Net:
             if self._queue:
                 self._queue.close()
                 self._queue = None
+            if self._on_gpu:
+                self._programs.device.workspace.close()  # type: ignore[attr-defined]
             if was_open:
                 self.outputs = self.outputs  # It is worked out while there is a graph.
                 del self._programs.graph
@@ -124,44 +145,26 @@ class Net:
     def _open_queue(self) -> RunQueue:
         with self._turns.running:
             self._turns.check_open()
-            if not self._on_gpu:
-                raise InputError(f"a network on {self.device} cannot feed one on a GPU")
             if not self._queue:
                 from weldnn.net.queue import RunQueue
 
                 self._queue = RunQueue(self._specs, self._programs)
             return self._queue
 
-    def _start(self, feeds: dict[str, Any], out: Any = None, stream: Any = None) -> Callable[[], dict[str, Any]]:
+    def _start(
+        self, feeds: dict[str, Any], out: Any = None, stream: Any = None, read_now: bool = False
+    ) -> Callable[[], dict[str, Any]]:
         """Begins a run, and gives the function that finishes it."""
         out = {} if out is None else signature.as_out(self._output_names, out)
         handle = None if stream is None else signature.as_stream(stream)
         if self._on_gpu:
-            return self._open_queue().start(feeds, out, handle)
+            return (self._queue or self._open_queue()).start(feeds, out, handle, read_now)
         buffers = {name: signature.host_buffer(name, buffer) for name, buffer in out.items()}
         results = self.run(feeds)
         signature.check_out(buffers, results)
         for name, buffer in buffers.items():
             buffer[...] = results[name]
         return lambda: results | out
-
-    def _overlapped(self, batches: Iterator[Inputs]) -> Iterator[dict[str, Any]]:
-        queued: deque[Callable[[], dict[str, Any]]] = deque()
-        failure = None
-        while True:
-            try:
-                queued.append(self._start(signature.as_feeds(self._specs, next(batches), deferring=True)))
-            except StopIteration:
-                break
-            except Exception as error:
-                failure = error
-                break
-            if len(queued) > READ_AHEAD:
-                yield queued.popleft()()
-        while queued:
-            yield queued.popleft()()
-        if failure:
-            raise failure
 
     def _run_apart(self, feeds: dict[str, Array], count: int, batched: list[str]) -> dict[str, Array]:
         if count == 0:  # One blank picture shows the results' shapes.
@@ -171,3 +174,28 @@ class Net:
             for name, array in run.items():
                 signature.check_stacking(name, array.shape, runs[0][name].shape)
         return {name: np.concatenate([run[name] for run in runs])[:count] for name in runs[0]}
+
+
+def start(net: Net, feeds: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """Begins a run on inputs that weldnn has made, and gives the function that finishes it."""
+    return net._start(feeds)
+
+
+def overlapped(started: Iterator[Callable[[], T]], ahead: int = READ_AHEAD) -> Iterator[T]:
+    """Finishes each piece of work when so many more have been started. An error is raised in its turn."""
+    queued: deque[Callable[[], T]] = deque()
+    failure = None
+    while True:
+        try:
+            queued.append(next(started))
+        except StopIteration:
+            break
+        except Exception as error:
+            failure = error
+            break
+        if len(queued) > ahead:
+            yield queued.popleft()()
+    while queued:
+        yield queued.popleft()()
+    if failure:
+        raise failure

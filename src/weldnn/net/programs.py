@@ -1,107 +1,198 @@
-"""A network's programs, one for each input shape, in a bounded cache."""
+"""A network's programs, in a cache that is bounded by memory: one for each input shape, or one for each stage."""
 
+from __future__ import annotations
+
+import contextlib
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from weldnn.devices.base import Device, Program
 from weldnn.errors import DeviceError, InputError, ModelError, OutOfMemoryError
 from weldnn.graph.core import Graph
+from weldnn.graph.ops.control import Loop
 from weldnn.graph.trace import MAX_ELEMENTS, DataDependentShape, specialize
 from weldnn.graph.types import MAX_RANK, Array, Shape
 from weldnn.net.lru import Lru
 from weldnn.net.turns import Turns
+from weldnn.stages.stage import Stage, trimmed
+from weldnn.stages.state import State, Store
 
-MOST_PROGRAMS = 32
+if TYPE_CHECKING:
+    from weldnn.stages.flow import Flow
+
 MOST_BYTES = 2 << 30
-"""The bound on the device memory of programs other than the latest and those prepared while loading."""
+"""The bound on the memory that programs have added, apart from the latest and those prepared while loading."""
+_STAGE_BYTES = 16 << 10
+_MOST_FORESEEN = 16
+"""How many stages of one input shape are planned while loading."""
+
+Shapes = Mapping[str, Shape]
 
 
-class _Entry(NamedTuple):
-    shapes: Mapping[str, Shape]
-    tuned: bool
-    program: Program
-    computes_shape: bool = False
-    """Whether the program only computes a value that the rest of the graph's shapes depend on."""
+class Entry(NamedTuple):
+    program: Program | None
+    """A stage that computes nothing has none."""
+    stage: Stage | None = None
+    """None if the program is the whole model."""
+    name: str = ""
+    """Identifies a stage's graph in an engine."""
 
     def close(self) -> None:
-        self.program.close()
+        if self.program:
+            self.program.close()
 
 
-def _is_full(entries: Collection[_Entry]) -> bool:
-    return len(entries) >= MOST_PROGRAMS or sum(entry.program.nbytes for entry in entries) > MOST_BYTES
+def _is_full(entries: Collection[Entry]) -> bool:
+    return sum(entry.program.nbytes if entry.program else _STAGE_BYTES for entry in entries) > MOST_BYTES
+
+
+def stack_on_host(items: Sequence[Array], shape: Shape) -> Array:
+    stacked = np.zeros(shape, items[0].dtype)
+    np.stack(items, out=stacked[: len(items)])
+    return stacked
 
 
 class Programs:
+    """Its methods are for the thread whose turn it is to run."""
+
     def __init__(self, graph: Callable[[], Graph], device: Device, turns: Turns) -> None:
         """The graph is asked for only when a program must be made."""
         self.graph, self.device, self.turns = graph, device, turns
-        self._prepared: dict[Hashable, _Entry] = {}
+        self._shapes: dict[Hashable, tuple[Shapes, bool]] = {}
+        self._prepared: dict[Hashable, Entry] = {}
         self._recent = Lru(_is_full)
+        self._flow: Flow | None = None
 
-    def prepare(self, shapes: Mapping[str, Shape], tune: bool, restore: Callable[[], Program] | None = None) -> None:
+    def prepare(self, shapes: Shapes, tune: bool, restore: Callable[[], Program] | None = None) -> None:
         """Makes the program for these shapes, or restores a saved one, and keeps it."""
         if (key := tuple(shapes.values())) not in self._prepared:
-            self._prepared[key] = _Entry(shapes, tune, _made(restore)) if restore else self._build(shapes, (), tune)
+            self._prepared[key] = Entry(_made(restore)) if restore else self._first(shapes, tune)
+            self._shapes[key] = shapes, tune
+            self._foresee(self._prepared[key], tune)
 
-    def prepared(self) -> list[tuple[Mapping[str, Shape], bool, Program | None]]:
-        """The shapes, whether they were tuned, and the program unless it depends on the inputs' values."""
-        return [(e.shapes, e.tuned, None if e.computes_shape else e.program) for e in self._prepared.values()]
+    def prepared(self) -> list[tuple[Shapes, bool, Program | None]]:
+        """The shapes, whether they were tuned, and the program unless the model runs in stages."""
+        entries = [self._prepared[key] for key in self._shapes]
+        return [(*one, None if e.stage else e.program) for one, e in zip(self._shapes.values(), entries, strict=True)]
 
-    def find(self, feeds: Mapping[str, Any], ask: Callable[[Program], dict[str, Array]] | None = None) -> Program:
-        """The program for these inputs, in the thread's turn to run. `ask` runs one on inputs that are on the GPU."""
-        key: tuple[Hashable, ...] = tuple([array.shape for array in feeds.values()])
-        answers: list[Array] = []
+    def stages(self) -> dict[str, Program]:
+        return {e.name: e.program for e in (*self._recent, *self._prepared.values()) if e.stage and e.program}
+
+    def find(self, feeds: Mapping[str, Any]) -> Entry:
+        """The whole model for these inputs, or its first stage."""
+        key = tuple([array.shape for array in feeds.values()])
+        if entry := self._prepared.get(key) or self._recent.get(key):
+            return entry
+        shapes = dict(zip(feeds, key, strict=True))
+        return self._plan(key, feeds, lambda: self._first(shapes, tune=False))
+
+    def run(self, feeds: Mapping[str, Array], run: Callable[[Any, Any], Any] | None = None) -> dict[str, Array]:
+        """On host arrays. `run` stands for a program's own."""
+        run = run or (lambda program, given: program.run(given))
+        if not (entry := self.find(feeds)).stage:
+            return run(entry.program, feeds)
+        results = self.run_stages(entry, feeds, lambda program, given, last: run(program, given), stack_on_host)
+        return {name: array if shape is None else trimmed(array, shape) for name, (array, shape) in results.items()}
+
+    def run_stages(
+        self, entry: Entry, feeds: Mapping[str, Any], run: Callable[[Any, Any, bool], Any], stack: Callable[..., Any]
+    ) -> dict[str, tuple[Any, Shape | None]]:
+        """`run` takes a program, its inputs, and whether it is the last."""
+        store = Store(dict(feeds))
         while True:
-            _, _, program, computes_shape = self._prepared.get(key) or self._recall(key, feeds, answers)
-            if not computes_shape:
-                return program
-            answers.append((ask(program) if ask else program.run(feeds))["answer"].copy())
-            key = (*key, answers[-1].tobytes())
+            stage: Any = entry.stage
+            results = run(entry.program, stage.feeds(store), not stage.then) if entry.program else {}
+            if not stage.then:
+                return stage.outputs(store, results)
+            entry = self._next(stage, stage.advance(store, results, stack), feeds)
 
     def close(self) -> None:
         self._recent.close()
+        self._flow = None
+        self._shapes.clear()
         while self._prepared:
             self._prepared.popitem()[1].close()
 
-    def _recall(self, key: Hashable, feeds: Mapping[str, Any], answers: Sequence[Array]) -> _Entry:
+    def _next(self, stage: Stage, answer: Hashable, feeds: Mapping[str, Any]) -> Entry:
+        assert stage.then
+        state, question = stage.then
+        key = state.key, question, answer
+        if entry := self._prepared.get(key) or self._recent.get(key):
+            return entry
+        return self._plan(key, feeds, lambda: self._stage(question.resume(state, answer), tune=False))
+
+    def _foresee(self, first: Entry, tune: bool) -> None:
+        """Plans the stages after each way that a condition can go. One that fails is left to its run."""
+        waiting, most = deque([first]), len(self._prepared) + _MOST_FORESEEN
+        while waiting and len(self._prepared) < most:
+            if (stage := waiting.popleft().stage) and stage.then:
+                state, question = stage.then
+                for answer in question.foreseen(state):
+                    if (key := (state.key, question, answer)) not in self._prepared:
+                        with contextlib.suppress(ModelError):
+                            self._prepared[key] = self._stage(question.resume(state, answer), tune)
+                            waiting.append(self._prepared[key])
+
+    def _plan(self, key: Hashable, feeds: Mapping[str, Any], make: Callable[[], Entry]) -> Entry:
         while not (entry := self._recent.get(key)):
             with self.turns.stepping_aside():
                 with self.turns.running:
                     if self._recent.get(key):  # Another thread has planned it meanwhile.
                         continue
-                shapes = {name: array.shape for name, array in feeds.items()}
                 self.graph()  # An engine's fault is not the input's.
-                try:
-                    entry = self._build_making_room(shapes, answers)
-                except ModelError as error:
-                    given = ", ".join(f"{name!r} of shape {shape}" for name, shape in shapes.items())
-                    raise InputError(f"the model cannot run on input {given}: {error}") from None
+                with _blaming(feeds):
+                    entry = self._making_room(make)
                 with self.turns.running:
                     self._recent.add(key, entry)
         return entry
 
-    def _build_making_room(self, shapes: Mapping[str, Shape], answers: Sequence[Array]) -> _Entry:
+    def _making_room(self, make: Callable[[], Entry]) -> Entry:
         try:
-            return self._build(shapes, answers, tune=False)
+            return make()
         except OutOfMemoryError:
             if not self._recent:
                 raise
         with self.turns.running:
             self._recent.close()
-        return self._build(shapes, answers, tune=False)
+        return make()
 
-    def _build(self, shapes: Mapping[str, Shape], answers: Sequence[Array], tune: bool) -> _Entry:
+    def _first(self, shapes: Shapes, tune: bool) -> Entry:
         for name, shape in shapes.items():
             if len(shape) > MAX_RANK:
                 raise InputError(f"input {name!r} with {len(shape)} axes is over the limit of {MAX_RANK}")
             if math.prod(shape) > MAX_ELEMENTS:
                 raise InputError(f"input {name!r} of shape {shape} is over the limit of {MAX_ELEMENTS} elements")
-        try:
-            graph, computes_shape = specialize(self.graph(), shapes, answers), False
-        except DataDependentShape as dependence:
-            graph, computes_shape = dependence.graph, True
-        return _Entry(shapes, tune, _made(lambda: self.device.prepare(graph, tune)), computes_shape)
+        if not self._flow and not any(isinstance(node.op, Loop) for node in self.graph().nodes):
+            with contextlib.suppress(DataDependentShape):
+                graph = specialize(self.graph(), shapes)
+                return Entry(_made(lambda: self.device.prepare(graph, tune)))
+        from weldnn.stages.flow import Flow
+        from weldnn.stages.tracing import first_state
+
+        self._flow = self._flow or Flow(self.graph())
+        entry = self._stage(first_state(self._flow, shapes), tune)
+        return Entry(entry.program) if entry.stage and entry.stage.is_whole else entry
+
+    def _stage(self, state: State, tune: bool) -> Entry:
+        from weldnn.stages.tracing import trace
+
+        assert self._flow
+        graph, stage = trace(self._flow, state)
+        program = _made(lambda: self.device.prepare(graph, tune)) if graph.outputs else None
+        return Entry(program, stage, graph.digest())
+
+
+@contextlib.contextmanager
+def _blaming(feeds: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        given = ", ".join(f"{name!r} of shape {array.shape}" for name, array in feeds.items())
+        raise InputError(f"the model cannot run on input {given}: {error}") from None
 
 
 def _made(make: Callable[[], Program]) -> Program:

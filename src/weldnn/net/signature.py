@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,27 +18,10 @@ Shapes = dict[str, Shape]
 ShapesArgument = Sequence[int] | Mapping[str, Sequence[int]] | Sequence[Sequence[int] | Mapping[str, Sequence[int]]]
 
 
-class Chained(NamedTuple):
-    """An input that another network makes, such as one that resizes pictures. It is not public.
-
-    It stands for `np.concatenate([the one output of net.run(item) for item in items])`, in `run` and in `map`:
-
-        network.run({"image": Chained(letterbox, [picture, other_picture]), "scales": scales})
-        network.map(Chained(letterbox, pictures) for pictures in batches)
-
-    On a GPU each item goes up as it is, `net` runs on it with its plan for that shape, and the result is written into
-    the input with no download and no wait on the host. Results are host arrays. There must be at least one item; each
-    is what `net.run` takes, and all must give the same shape, in the input's own type. Both networks are on one device.
-    """
-
-    net: Any
-    items: Sequence[Any]
-
-
 def is_on_gpu(given: Any) -> bool:
     """Whether it is a DLPack array in CUDA's device memory or managed memory."""
-    try:
-        return given.__dlpack_device__()[0] in (2, 13)
+    try:  # PyTorch's own attribute takes a thirtieth of the time.
+        return getattr(given, "is_cuda", None) is True or given.__dlpack_device__()[0] in (2, 13)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         return False
 
@@ -57,20 +40,18 @@ def _by_name(specs: Mapping[str, TensorSpec], given: Any, what: str) -> Mapping[
 def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any, deferring: bool = False) -> dict[str, Any]:
     """The caller's inputs as host arrays of the declared types, in the model's order.
 
-    With `deferring`, GPU arrays and `Chained` are left as they are.
+    With `deferring`, GPU arrays are left as they are.
     """
     given, feeds = _by_name(specs, inputs, "an array"), {}
     for name, spec in specs.items():
         if name not in given:
             raise InputError(f"input {spec} is missing")
         array = given[name]
-        if type(array) is not np.ndarray and (isinstance(array, Chained) or is_on_gpu(array)):
-            if deferring:
-                feeds[name] = array
-                continue
-            if not isinstance(array, Chained):
+        if type(array) is not np.ndarray and is_on_gpu(array):
+            if not deferring:
                 raise InputError(f"input {name!r} is on a GPU, but a host array is needed here")
-            array = np.concatenate([y for item in array.items for y in array.net.run(item).values()])
+            feeds[name] = array
+            continue
         try:
             array = np.asarray(array)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -115,8 +96,8 @@ def host_buffer(name: str, given: Any) -> Array:
 
 def check_out(buffers: Mapping[str, Any], results: Mapping[str, Any]) -> None:
     for name, buffer in buffers.items():
-        given, needed = (TensorType(x.dtype, x.shape) for x in (buffer, results[name]))
-        if given != needed:
+        if (buffer.dtype, buffer.shape) != (results[name].dtype, results[name].shape):
+            given, needed = (TensorType(x.dtype, x.shape) for x in (buffer, results[name]))
             raise InputError(f"out {name!r} is {given}, but the result is {needed}")
 
 

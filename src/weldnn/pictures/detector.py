@@ -10,9 +10,9 @@ from weldnn.errors import InputError, ModelError
 from weldnn.formats.darknet.ops import DecodeBoxes
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.ops.heads import RESULTS, BestBoxes, grid
-from weldnn.graph.ops.preprocessing import Preprocessing, spans
+from weldnn.graph.ops.preprocessing import SHOWN, Preprocessing
 from weldnn.graph.ops.ssd import DetectionOutput
-from weldnn.graph.types import FLOAT32, INT32, Array, Shape
+from weldnn.graph.types import FLOAT32, INT32, Array
 from weldnn.pictures.model import Labels, Model
 from weldnn.pictures.pipeline import Pipeline, opened, whole_number
 
@@ -84,7 +84,8 @@ class Detector(Pipeline[Detections]):
         threshold: A box needs a score above this.
         overlap: Of two boxes of a class whose intersection over union is above this, the worse is dropped.
         capacity: The most boxes of a picture that NMS takes. If there are more, it takes the best and warns.
-        batch: The most pictures that run at once.
+        batch: The most pictures that run at once. With None, as many as suit the device.
+        decoder: With "auto" a GPU decodes the JPEG files that it can, and with "cpu" none.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class Detector(Pipeline[Detections]):
         threshold: float = 0.25,
         overlap: float = 0.45,
         capacity: int = 1024,
-        batch: int = 1,
+        batch: int | None = 1,
         **options: Any,
     ) -> None:
         for name, value in ("threshold", threshold), ("overlap", overlap):
@@ -141,24 +142,17 @@ class Detector(Pipeline[Detections]):
         graph = model.followed_by(op, outputs, RESULTS)
         return replace(graph, nodes=[*graph.nodes[:-1], *nodes, graph.nodes[-1]]).pruned(), classes
 
-    def _results(self, outputs: dict[str, Array], shapes: list[Shape]) -> list[Detections]:
-        results: list[Detections] = []
-        for count, height, width, _ in shapes:
-            scale, shift, limit = self._to_picture(height, width)
-            for index in range(len(results), len(results) + count):
+    def _results(self, outputs: dict[str, Array], table: Array) -> list[Detections]:
+        results: list[Any] = [None] * len(table)
+        for index, (height, width, top, rows, left, columns) in enumerate(table[:, SHOWN:].tolist()):
+            if height:
                 boxes, scores, classes, candidates = (self._packed if self._suppressed else self._kept)(outputs, index)
+                (down, across), x, y = self._model.size, width / columns, height / rows
+                moves = [[across * x, down * y] * 2, [left * x, top * y] * 2, [width, height] * 2]
+                scale, shift, limit = np.array(moves, FLOAT32)  # From fractions of the input to the picture's pixels.
                 boxes = np.minimum(np.maximum(boxes * scale - shift, 0), limit)
-                results.append(Detections(boxes, scores, classes, self._names.take(classes).tolist(), candidates))
+                results[index] = Detections(boxes, scores, classes, self._names.take(classes).tolist(), candidates)
         return results
-
-    def _to_picture(self, height: int, width: int) -> Array:
-        """The scale, shift and limit that take corners from fractions of the input to a picture's pixels."""
-        rows, columns = self._model.size
-        down, across = spans(self.preprocessing, (height, width))
-        x, y = width / across.length, height / down.length
-        return np.array(
-            [[columns * x, rows * y] * 2, [across.start * x, down.start * y] * 2, [width, height] * 2], FLOAT32
-        )
 
     def _kept(self, outputs: dict[str, Array], index: int) -> tuple[Array, Array, Array, int]:
         boxes, scores, classes, kept, candidates = [outputs[name][index] for name in RESULTS]
@@ -166,17 +160,17 @@ class Detector(Pipeline[Detections]):
             message = (
                 "some of the model's scores are NaN, so boxes may be missing; a layer may overflow in this precision"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         if candidates > self._capacity:
             message = (
                 f"more than {self._capacity} boxes passed the threshold, and NMS took only the best; raise capacity="
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         rows = kept.nonzero()[0]
         boxes = boxes.take(rows, 0)
         if self.layout == "ssd" and (boxes[:, 2:] < boxes[:, :2]).any():
             message = "some boxes end before they start: the model may give offsets from priors, and not corners"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         return boxes, scores.take(rows), classes.take(rows) + (self.layout == "ssd"), int(candidates)
 
     def _packed(self, outputs: dict[str, Array], index: int) -> tuple[Array, Array, Array, int]:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from weldnn.errors import InputError, ModelError
-from weldnn.graph.builder import Builder
 from weldnn.graph.core import Value
-from weldnn.graph.ops.heads import BackToPicture, BestClasses, ClassOfPixel
+from weldnn.graph.ops.heads import BestClasses, ClassOfPixel
 from weldnn.graph.ops.pointwise import Map
-from weldnn.graph.ops.preprocessing import Preprocessing
+from weldnn.graph.ops.preprocessing import SHOWN, Preprocessing
 from weldnn.graph.ops.reduce import Softmax
-from weldnn.graph.types import Array, Shape
-from weldnn.net import load
-from weldnn.net.signature import Chained
+from weldnn.graph.types import Array
 from weldnn.pictures.model import Labels, last_step
-from weldnn.pictures.pipeline import Part, Pipeline, opened, whole_number
+from weldnn.pictures.pipeline import Pipeline, opened, whole_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,20 +51,21 @@ class Classifier(Pipeline[Classes]):
         labels: Labels = None,
         preprocessing: Preprocessing | None = None,
         top: int = 5,
-        batch: int = 1,
+        batch: int | None = 1,
         **options: Any,
     ) -> None:
         source = opened(model, weights, preprocessing, options)
         if not classifies(output := source.only_output("a classifier")):
             raise ModelError(f"the output {source.describe_outputs()} is not one score for each class")
         self.labels = source.labels(labels, output.type.size)
+        self._names = np.array(self.labels, object)
         op = BestClasses(output.type.size, whole_number(top, "top"), not _gives_probabilities(output))
         graph = source.followed_by(op, source.graph.outputs.values(), ("scores", "classes"))
         super().__init__(source, graph, preprocessing, source.implied("crop"), batch, **options)
 
-    def _results(self, outputs: dict[str, Array], shapes: list[Shape]) -> list[Classes]:
-        pairs = zip(outputs["scores"], outputs["classes"], strict=True)
-        return [Classes(scores, classes, [self.labels[i] for i in classes.tolist()]) for scores, classes in pairs]
+    def _results(self, outputs: dict[str, Array], table: Array) -> list[Classes]:
+        classes = outputs["classes"][: len(table)]
+        return list(map(Classes, outputs["scores"], classes, self._names.take(classes).tolist()))
 
 
 class Segmenter(Pipeline[Array]):
@@ -81,7 +78,7 @@ class Segmenter(Pipeline[Array]):
         *,
         labels: Labels = None,
         preprocessing: Preprocessing | None = None,
-        batch: int = 1,
+        batch: int | None = 1,
         **options: Any,
     ) -> None:
         source = opened(model, weights, preprocessing, options)
@@ -96,16 +93,14 @@ class Segmenter(Pipeline[Array]):
         op = ClassOfPixel(source.size, channels_last, 0.5 if _gives_probabilities(output) else 0.0, dtype)
         graph = source.followed_by(op, source.graph.outputs.values(), ["classes"])
         super().__init__(source, graph, preprocessing, source.implied("stretch"), batch, **options)
-        b = Builder()
-        inputs = b.input("classes", (None, *source.size), dtype), b.input("like", (0, None, None), np.uint8)
-        self._last = load(b.build({"mask": b.apply(BackToPicture(self.preprocessing), *inputs)}), device=self.device)
 
-    def _runs(self, pictures: list[Array]) -> list[list[Array]]:
-        return [list(alike) for _, alike in itertools.groupby(pictures, np.shape)]
-
-    def _feeds(self, part: Part) -> Any:
-        like = np.empty((0, *part[0].shape[1:3]), np.uint8)
-        return {"classes": Chained(self._net, [super()._feeds(part)]), "like": like}
-
-    def _results(self, outputs: dict[str, Array], shapes: list[Shape]) -> list[Array]:
-        return list(outputs["mask"])
+    def _results(self, outputs: dict[str, Array], table: Array) -> list[Array]:
+        """Each of a picture's pixels takes the class of the input pixel that it fell in."""
+        masks = []
+        for classes, (*size, top, rows, left, columns) in zip(
+            outputs["classes"], table[:, SHOWN:].tolist(), strict=False
+        ):
+            sides = zip(size, (top, left), (rows, columns), strict=True)
+            down, across = (start + (2 * np.arange(n) + 1) * length // (2 * n) for n, start, length in sides)
+            masks.append(classes.take(across, 1).take(down, 0))
+        return masks

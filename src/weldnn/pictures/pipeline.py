@@ -1,30 +1,35 @@
 """What the three tasks share: pictures to batches, and those through the preprocessing and the network."""
 
+import copy
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
 
+from weldnn.devices.opening import find_gpu
 from weldnn.errors import InputError
-from weldnn.graph.builder import Builder
-from weldnn.graph.core import Graph
-from weldnn.graph.ops.preprocessing import Prepare, Preprocessing, completed, stated
-from weldnn.graph.types import Array, Shape
-from weldnn.net import Net, load
-from weldnn.net.signature import Chained, admit_shapes
+from weldnn.graph.core import Graph, Node, Value
+from weldnn.graph.ops.preprocessing import COLUMNS, Prepare, Preprocessing, completed, stated
+from weldnn.graph.types import INT64, Array, TensorSpec
+from weldnn.net import load
+from weldnn.net.network import READ_AHEAD, overlapped
+from weldnn.net.signature import admit_shapes, is_on_gpu
 from weldnn.pictures.model import Model
-from weldnn.pictures.pixels import Picture, pixels
+from weldnn.pictures.pixels import Encoded, Picture
+from weldnn.pictures.runner import TABLE, Runner
+from weldnn.pictures.sources import GpuPictures, Item
 
 Result = TypeVar("Result")
-Part = Sequence[Array]
-"""What runs at once: arrays (pictures, height, width, 3) of one length, which may differ in size."""
 
-_STACKED_BYTES = 1 << 19
-"""Copying a picture this small costs less than a launch of its own."""
+DECODERS = "auto", "cpu"
+_CPU_BATCH, _MOST_BATCH, _MOST_BATCH_PIXELS = 8, 128, 128 * 224 * 224
+_BYTES_FOR_A_PIXEL = 2500
+"""Of the GPU's memory, in choosing a batch: about twice what a wide U-Net takes in float32."""
 
 
 def whole_number(value: Any, name: str) -> int:
@@ -44,7 +49,7 @@ def opened(model: Any, weights: Any, preprocessing: Preprocessing | None, option
 
 
 class Pipeline(ABC, Generic[Result]):
-    """The preprocessing is a network of its own, so a new picture size leaves the model's plan as it is."""
+    """The network reads its pictures through a table of addresses and sizes, so one plan serves any sizes."""
 
     labels: tuple[str, ...]
     """A name for each class."""
@@ -55,7 +60,8 @@ class Pipeline(ABC, Generic[Result]):
         graph: Graph,
         given: Preprocessing | None,
         implied: Preprocessing,
-        batch: int,
+        batch: int | None,
+        decoder: str = "auto",
         **options: Any,
     ) -> None:
         size: Any = model.size
@@ -63,16 +69,21 @@ class Pipeline(ABC, Generic[Result]):
         """With every field filled in."""
         if model.channels == 1 and any(np.size(stated(self.preprocessing)[name]) > 1 for name in ("mean", "std")):
             raise InputError("the model takes grey pictures, so mean and std must be one number each")
+        if decoder not in DECODERS:
+            raise InputError(f"decoder {decoder!r} is none of {', '.join(DECODERS)}")
+        wanted = None if batch is None else whole_number(batch, "batch")
+        gpu = find_gpu(device := options.get("device", "auto"))
+        options["device"] = gpu.device if gpu else "cpu" if device == "auto" else device
         # A model that is fixed at one picture takes more only if its graph keeps them apart.
-        freed, shapes = admit_shapes(model.graph, {model.input.name: model.shape(whole_number(batch, "batch"))})
+        _, shapes = admit_shapes(model.graph, {model.input.name: model.shape(wanted or _best_batch(gpu, size))})
         self._model, self.batch = model, shapes[model.input.name][0]
         if engine := model.engine:
             options["precision"] = options.get("precision") or engine.options.precision
             options["keep_fp32"] = options.get("keep_fp32") or engine.options.keep_fp32
             options["tune"] = options.get("tune") or any(entry.tuned for entry in engine.prepared)
-        self._net = load(replace(graph, specs=freed.specs), shapes=shapes, **options)
-        self._last, self.device = self._net, self._net.device
-        self._fronts = [self._front(from_bgr) for from_bgr in (False, True)]
+        self._net = load(self._from_table(graph), shapes=(self.batch, COLUMNS), **options)
+        self.device = self._net.device
+        self._runner = Runner(self._net, gpu, self.batch, self.preprocessing, decoder != "cpu", self._results)
 
     @overload
     def __call__(self, pictures: Picture) -> Result: ...  # type: ignore[overload-overlap]
@@ -82,21 +93,17 @@ class Pipeline(ABC, Generic[Result]):
 
     def __call__(self, pictures: Any) -> Result | list[Result]:
         """One picture gives one result. Several, or an array (pictures, height, width, channels), give a list."""
-        if _is_one(pictures):
-            part = [pixels(pictures)[None]]
-            return self._results(self._last.run(self._feeds(part)), [part[0].shape])[0]
-        return [result for results in self._overlapped(self._split(pictures)) for result in results]
+        return self._begin(pictures)()
 
     def map(self, batches: Iterable[Any]) -> Iterator[Any]:
         """What a call gives for each item, in order. As in `Net.map`, copies and transfers overlap the computing."""
-        if isinstance(batches, str | bytes) or not np.iterable(batches):
+        if isinstance(batches, str | Encoded) or not np.iterable(batches):
             raise InputError(f"map takes an iterable of pictures or of batches, not {type(batches).__name__}")
-        return self._mapped(batches)
+        return overlapped(map(self._begin, batches), READ_AHEAD if self._runner.gpu else 0)
 
     def close(self) -> None:
         """Gives back the device's memory. Results stay valid."""
-        for net in self._last, self._net, *self._fronts:
-            net.close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -104,77 +111,60 @@ class Pipeline(ABC, Generic[Result]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _front(self, from_bgr: bool) -> Net:
-        b, model = Builder(), self._model
-        op = Prepare(self.preprocessing, model.channels, model.channels_last, model.input.dtype, from_bgr)
-        with b.layer("preprocessing"):
-            prepared = b.apply(op, b.input("pictures", (None, None, None, 3), np.uint8))
-        return load(b.build({model.input.name: prepared}), device=self.device)
+    def _begin(self, pictures: Any) -> Callable[[], Any]:
+        one, results, pending = _is_one(pictures), list[Any](), deque[Callable[[], list[Any]]]()
+        runner = self._runner
+        for group in runner.grouped(runner.read([pictures], alone=True) if one else self._items(pictures)):
+            if (placed := runner.place(group)).faults:
+                raise next(iter(placed.faults.values()))
+            pending.append(runner.start(placed))
+            if len(pending) > READ_AHEAD:
+                results += pending.popleft()()
 
-    def _mapped(self, batches: Iterable[Any]) -> Iterator[Any]:
-        owed: deque[tuple[int, bool]] = deque()
-        held: list[Result] = []
+        def finish() -> Any:
+            found = [*results, *itertools.chain.from_iterable(run() for run in pending)]
+            return found[0] if one else found
 
-        def parts() -> Iterator[Part]:
-            for batch in batches:
-                one = _is_one(batch)
-                split = list(self._split([batch] if one else batch))
-                owed.append((sum(len(stack) for part in split for stack in part), one))
-                yield from split
+        return finish
 
-        for results in itertools.chain(self._overlapped(parts()), [[]]):
-            held += results
-            while owed and owed[0][0] <= len(held):
-                count, one = owed.popleft()
-                given, held = held[:count], held[count:]
-                yield given[0] if one else given
-
-    def _overlapped(self, parts: Iterable[Part]) -> Iterator[list[Result]]:
-        shapes: deque[list[Shape]] = deque()
-
-        def feeds() -> Iterator[Any]:
-            for part in parts:
-                shapes.append([stack.shape for stack in part])
-                yield self._feeds(part)
-
-        return (self._results(outputs, shapes.popleft()) for outputs in self._last.map(feeds()))
-
-    def _split(self, pictures: Any) -> Iterator[Part]:
+    def _items(self, pictures: Any) -> Iterable[Item]:
+        if is_on_gpu(pictures):
+            return [GpuPictures(pictures)] if pictures.shape[0] else []
         if isinstance(pictures, np.ndarray) and pictures.dtype == np.uint8 and pictures.size and pictures.shape[3] == 3:
-            yield from ([stack] for stack in self._cut(pictures))
-            return
-        decoded = map(pixels, pictures)
-        while group := list(itertools.islice(decoded, self.batch)):
-            for run in self._runs(group):
-                for part in self._cut(run):
-                    if len(part) > 1 and part[0].nbytes <= _STACKED_BYTES and len({x.shape for x in part}) == 1:
-                        yield [np.stack(part)]
-                    else:
-                        yield [picture[None] for picture in part]
+            return (pictures[first : first + self.batch] for first in range(0, len(pictures), self.batch))
+        return self._runner.read(pictures)
 
-    def _runs(self, pictures: list[Array]) -> list[list[Array]]:
-        """The pictures, in lists whose members may run together."""
-        return [pictures]
-
-    def _cut(self, pictures: Any) -> Iterator[Any]:
-        """Whole batches, then powers of two, so that the network needs few plans."""
-        while left := len(pictures):
-            count = self.batch if left >= self.batch else 1 << left.bit_length() - 1
-            yield pictures[:count]
-            pictures = pictures[count:]
-
-    def _feeds(self, part: Part) -> Any:
-        """The inputs of the last network."""
-        if all(stack.strides[3] < 0 for stack in part):  # OpenCV's frames, seen backwards: slow to copy that way.
-            return Chained(self._fronts[True], [stack[..., ::-1] for stack in part])
-        return Chained(self._fronts[False], part)
+    def _from_table(self, graph: Graph) -> Graph:
+        model, table, prepared = self._model, Value(None, TABLE), Value(None, self._model.input.name)
+        op = Prepare(self.preprocessing, model.channels, model.channels_last, model.input.dtype)
+        own, nodes = graph.inputs[model.input.name], [Node(op, (table,), (prepared,), ("preprocessing",))]
+        for node in graph.nodes:
+            nodes.append(twin := copy.copy(node))  # A node that is made anew would claim the outputs.
+            twin.inputs = tuple(prepared if value is own else value for value in node.inputs)
+        outputs, tensors = (
+            {k: prepared if v is own else v for k, v in d.items()} for d in (graph.outputs, graph.tensors)
+        )
+        specs = {TABLE: TensorSpec(TABLE, INT64, (None, COLUMNS))}
+        self._whole = graph  # It holds the nodes that the values name.
+        return Graph(specs, {TABLE: table}, nodes, outputs, tensors, {}, graph.metadata)
 
     @abstractmethod
-    def _results(self, outputs: dict[str, Array], shapes: list[Shape]) -> list[Result]:
-        """A result for each picture of a part whose arrays have these shapes."""
+    def _results(self, outputs: dict[str, Array], table: Array) -> list[Result]:
+        """A result for each of these rows, which are the first of a batch. One without a picture may get anything."""
+
+
+def _best_batch(gpu: Any, size: tuple[int, int]) -> int:
+    if not gpu:
+        return _CPU_BATCH
+    fitting = min(_MOST_BATCH_PIXELS, gpu.memory // _BYTES_FOR_A_PIXEL) // math.prod(size)
+    return min(_MOST_BATCH, 1 << max(fitting.bit_length() - 1, 0))
+
+
+def runner_of(pipeline: Pipeline[Any]) -> Runner:
+    return pipeline._runner
 
 
 def _is_one(pictures: Any) -> bool:
-    if isinstance(pictures, np.ndarray):
-        return pictures.ndim != 4
-    return isinstance(pictures, str | bytes) or hasattr(pictures, "__dlpack__") or not np.iterable(pictures)
+    if isinstance(pictures, np.ndarray) or is_on_gpu(pictures):
+        return len(pictures.shape) != 4
+    return isinstance(pictures, str | Encoded) or hasattr(pictures, "__dlpack__") or not np.iterable(pictures)

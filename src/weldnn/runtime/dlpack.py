@@ -4,6 +4,7 @@ A callback would crash when a tensor outlives the interpreter, and lose an excep
 """
 
 import ctypes
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,18 @@ class _Versioned(ctypes.Structure):
     )
 
 
+class _Exchange(ctypes.Structure):
+    """DLPackExchangeAPI."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        ("stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p))),
+    )
+
+
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -59,6 +72,7 @@ class Described(NamedTuple):
     shape: Shape
     strides: Shape | None
     """In elements. None means dense, in the order of the axes."""
+    device: int
     writable: bool
     """Whether a write is allowed, and would reach the producer's array. An unversioned capsule cannot deny it."""
 
@@ -79,14 +93,48 @@ def read(capsule: Any) -> Described:
         tensor, flags = managed.tensor, managed.flags
     else:
         tensor, flags = _Tensor.from_address(_pointer_in(capsule, b"dltensor")), 0
-    if tensor.lanes != 1 or tensor.code not in (*_KINDS, _BOOL):
-        raise TypeError(f"its type of element (DLPack code {tensor.code}, {tensor.bits} bits) is not supported")
-    if tensor.code == _BFLOAT:
+    return _described(tensor, not flags & (_READ_ONLY | _COPIED))
+
+
+def exchange(array: Any) -> tuple[Described, int] | None:
+    """An array on a GPU and its library's current stream, by DLPack's C functions, if its class has them.
+
+    They take a microsecond where PyTorch's `__dlpack__` takes thirty. But they check nothing, so a tensor that records
+    gradients is left to that.
+    """
+    if not (functions := _exchange_of(type(array))) or getattr(array, "requires_grad", False):  # type: ignore[arg-type]
+        return None
+    tensor, stream = _Tensor(), ctypes.c_void_p()
+    functions[0](array, tensor)
+    if tensor.device_type != CUDA:
+        return None
+    functions[1](CUDA, tensor.device_id, stream)
+    return _described(tensor, True), stream.value or 0
+
+
+@functools.cache
+def _exchange_of(kind: type) -> tuple[Any, Any] | None:
+    """A subclass may lie elsewhere than its parent's functions say."""
+    if not _is_named(capsule := vars(kind).get("__dlpack_c_exchange_api__"), b"dlpack_exchange_api"):
+        return None
+    table = _Exchange.from_address(_pointer_in(capsule, b"dlpack_exchange_api"))
+    return (table.describe, table.stream) if table.major == _VERSION[0] and table.describe else None
+
+
+def _described(tensor: _Tensor, writable: bool) -> Described:
+    rank, dtype = tensor.rank, _dtype(tensor.code, tensor.bits, tensor.lanes)
+    strides = tuple(tensor.strides[:rank]) if tensor.strides else None
+    shape = tuple(tensor.shape[:rank]) if rank else ()
+    return Described((tensor.data or 0) + tensor.byte_offset, dtype, shape, strides, tensor.device_id, writable)
+
+
+@functools.cache
+def _dtype(code: int, bits: int, lanes: int) -> DType:
+    if lanes != 1 or code not in (*_KINDS, _BOOL):
+        raise TypeError(f"its type of element (DLPack code {code}, {bits} bits) is not supported")
+    if code == _BFLOAT:
         import ml_dtypes  # noqa: F401  It teaches NumPy the name.
-    dtype = np.dtype("bool" if tensor.code == _BOOL else f"{_KINDS[tensor.code]}{tensor.bits}")
-    strides = tuple(tensor.strides[: tensor.rank]) if tensor.strides else None
-    shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
-    return Described((tensor.data or 0) + tensor.byte_offset, dtype, shape, strides, not flags & (_READ_ONLY | _COPIED))
+    return np.dtype("bool" if code == _BOOL else f"{_KINDS[code]}{bits}")
 
 
 class _Memory:

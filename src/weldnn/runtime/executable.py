@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from weldnn.errors import DeviceError, InputError
+from weldnn.errors import InputError
 from weldnn.plan.kernel import Kernel
-from weldnn.plan.plan import BufferKind, Launch, Plan, Port
+from weldnn.plan.plan import Launch, Plan, Port, aligned
 from weldnn.runtime.gpu import check
 from weldnn.runtime.graph import Function, LaunchGraph
-from weldnn.runtime.memory import Allocation, Pinned, Stream
+from weldnn.runtime.memory import Allocation, Pinned, owning
 from weldnn.runtime.pool import Pool
 from weldnn.runtime.staging import upload
+from weldnn.runtime.workspace import Workspace
 
 _COPIED_RESULTS = 1 << 17
 """Up to this many bytes, results are copied out of pinned memory. Larger ones stay in it."""
-_MOST_LENT = 3
+_MOST_LENT = 6
+_LAUNCH_BYTES = 16 << 10
+"""About what a launch takes in its plan and its CUDA graph, on the host and the GPU."""
+
+
+class Download(NamedTuple):
+    """How some outputs, and the fault flags after them, come to a block on the host."""
+
+    transfers: list[tuple[int, int, int]]
+    """Each has an address on the GPU, an offset in the block and a length."""
+    ports: list[tuple[Port, int]]
+    faults: int
+    nbytes: int
+    landings: Pool[Pinned]
 
 
 def chain(launch: Launch, count: int) -> list[Launch]:
@@ -36,61 +49,51 @@ class Executable:
 
     def __init__(
         self,
-        stream: Stream,
+        workspace: Workspace,
         plan: Plan,
         functions: Mapping[Kernel, Function],
         constants: Mapping[str, Allocation],
         isolate: bool = False,
     ) -> None:
-        self.plan, self.stream, self.gpu = plan, stream, stream.gpu
+        self.plan, self.workspace, self.stream, self.gpu = plan, workspace, workspace.stream, workspace.gpu
         self.functions, self.constants = dict(functions), dict(constants)
         self._blocks: dict[object, Allocation] = {}
-        kinds: tuple[BufferKind, ...] = "input", "output", "arena", "counter"
-        self.nbytes = sum(map(plan.block_bytes, kinds))
+        self._taken: dict[object, Any] = {}
+        """What its runs have taken from the workspace."""
         with self.gpu:
             self._addresses = [self._address(index, isolate) for index in range(len(plan.buffers))]
-            self._upload = Pinned(self.gpu, plan.block_bytes("input"))
-            self._fault_flags = Allocation(stream, 4 * len(plan.faults)) if plan.faults else None
+            if plan.faults:
+                self._blocks["faults"] = workspace.block("faults", 4 * len(plan.faults))
+            if isolate:
+                self.stream.synchronize()
             self.graph = self.graph_of(plan.launches)
-        self.held = self.functions, self.constants, self._blocks, self._fault_flags
-        self._staged = [self.view(self._upload.bytes, port) for port in plan.inputs]
-        self.output_names = [port.name for port in plan.outputs]
-        # Isolated outputs lie apart, and each needs its own transfer.
-        ports = [port for port in plan.outputs if plan.buffers[port.buffer].nbytes]
-        spans = [(self.address_of(p), plan.buffers[p.buffer].offset, plan.buffers[p.buffer].nbytes) for p in ports]
-        whole = self._blocks.get("output")
-        self.transfers = [(whole.address, 0, whole.nbytes)] if whole and spans else spans
-        """The address, offset and length of each piece of a block of results, in which fault flags follow outputs."""
-        self._output_bytes = plan.block_bytes("output")
-        self.result_bytes = self._output_bytes + 4 * len(plan.faults)
-        if self._fault_flags:
-            self.transfers.append((self._fault_flags.address, self._output_bytes, self._fault_flags.nbytes))
-        self.hands_over = self._output_bytes > _COPIED_RESULTS
-        self._download: Pinned | None = None
-        self._results = Pool(partial(Pinned, self.gpu, self.result_bytes))
-        self.pipeline: Any = None
-        """Its queued runs, once there are any."""
+        self.input_bytes, self.output_bytes = plan.block_bytes("input"), plan.block_bytes("output")
+        self.output_names = tuple(port.name for port in plan.outputs)
+        memory = *self._blocks.values(), *constants.values()
+        self.nbytes = workspace.charge(memory) + _LAUNCH_BYTES * len(plan.launches)
+        # If it is dropped unclosed, its kernels and memory must outlast what is queued. The finaliser holds them,
+        # since those of a reference cycle run in any order.
+        held = self.functions, self.constants, self._blocks, self._taken
+        self._release = owning(self, self.gpu, _release, workspace, held)
 
     def _address(self, index: int, isolate: bool) -> int:
         buffer = self.plan.buffers[index]
         if buffer.kind == "constant":
             return self.constants[buffer.key].address
-        key = index if isolate else buffer.kind
-        if key not in self._blocks:
-            block = Allocation(self.stream, buffer.nbytes if isolate else self.plan.block_bytes(buffer.kind))
-            block.fill(0xFF if isolate and buffer.kind != "counter" else 0)
-            self._blocks[key] = block
-        return self._blocks[key].address + (0 if isolate else buffer.offset)
+        if isolate:
+            block = self._blocks[index] = Allocation(self.stream, buffer.nbytes)
+            block.fill(0 if buffer.kind == "counter" else 0xFF)
+            return block.address
+        if buffer.kind not in self._blocks:
+            self._blocks[buffer.kind] = self.workspace.block(buffer.kind, self.plan.block_bytes(buffer.kind))
+        return self._blocks[buffer.kind].address + buffer.offset
 
     def address_of(self, port: Port) -> int:
         return self._addresses[port.buffer]
 
-    def view(self, block: NDArray[np.uint8], port: Port) -> NDArray[Any]:
-        return np.ndarray(port.shape, port.dtype, block, self.plan.buffers[port.buffer].offset)
-
     def graph_of(self, launches: Sequence[Launch]) -> LaunchGraph:
         """Other launches on the same memory. The context must be current."""
-        faults = self._fault_flags.address if self._fault_flags else 0
+        faults = self._blocks["faults"].address if self.plan.faults else 0
         return LaunchGraph(self.stream, launches, self.functions, self._addresses, faults)
 
     def reschedule(self, plan: Plan) -> None:
@@ -98,36 +101,57 @@ class Executable:
         if plan.launches != self.plan.launches:
             self.plan, self.graph = plan, self.graph_of(plan.launches)
 
-    def launch(self) -> None:
+    def launch(self, stream: Any) -> None:
         """The context must be current."""
-        if self._fault_flags:
-            self._fault_flags.fill(0)
-        self.graph.launch()
+        if self.plan.faults:
+            check(cu.cuMemsetD8Async(self._blocks["faults"].address, 0, 4 * len(self.plan.faults), stream))
+        self.graph.launch(stream)
 
-    def raise_faults(self, block: NDArray[np.uint8]) -> None:
-        if self.plan.faults and (raised := block[self._output_bytes : self.result_bytes].view(np.int32)).any():
-            raise InputError(self.plan.faults[raised.argmax()])
+    def results(self, for_caller: bool) -> Pool[Allocation]:
+        """Blocks for copies of its outputs."""
+        if for_caller not in self._taken:
+            self._taken[for_caller] = self.workspace.results(self.output_bytes, for_caller)
+        return self._taken[for_caller]
+
+    def download(self, names: tuple[str, ...]) -> Download:
+        if names not in self._taken:
+            ports, buffers = [port for port in self.plan.outputs if port.name in names], self.plan.buffers
+            if names == self.output_names and self.output_bytes and "output" in self._blocks:
+                offsets, end = [buffers[port.buffer].offset for port in ports], self.output_bytes
+                transfers = [(self._blocks["output"].address, 0, end)]
+            else:
+                sizes = [buffers[port.buffer].nbytes for port in ports]
+                *offsets, end = itertools.accumulate(map(aligned, sizes), initial=0)
+                transfers = [one for one in zip(map(self.address_of, ports), offsets, sizes, strict=True) if one[2]]
+            if flags := 4 * len(self.plan.faults):
+                transfers.append((self._blocks["faults"].address, end, flags))
+            placed, landings = list(zip(ports, offsets, strict=True)), self.workspace.landings(end + flags)
+            self._taken[names] = Download(transfers, placed, end, end + flags, landings)
+        return self._taken[names]
 
     def _send(self, feeds: Mapping[str, NDArray[Any]]) -> None:
-        for port, staged in zip(self.plan.inputs, self._staged, strict=True):
-            host = self._upload.address + self.plan.buffers[port.buffer].offset
-            upload(feeds[port.name], staged, host, self._addresses[port.buffer], self.stream)
+        if "staging" not in self._taken:
+            self._taken["staging"] = self.workspace.staging(self.input_bytes)
+        self.workspace.enter(self.stream.handle)
+        for port in self.plan.inputs:
+            offset = self.plan.buffers[port.buffer].offset
+            upload(feeds[port.name], self._taken["staging"], offset, self.address_of(port), self.stream)
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         with self.gpu:
-            self._send(feeds)
-            self.launch()
-            if not (lends := self.hands_over and self._results.lent < _MOST_LENT) and not self._download:
-                self._download = Pinned(self.gpu, self.result_bytes)
-            landing: Any = self._results.lend() if lends else self._download
-            host, block = landing.address, np.asarray(landing) if lends else landing.bytes
-            for device, offset, nbytes in self.transfers:
-                check(cu.cuMemcpyDtoHAsync(host + offset, device, nbytes, self.stream.handle))
-            self.stream.synchronize()
-        self.raise_faults(block)
-        if lends:
-            return {port.name: self.view(block, port) for port in self.plan.outputs}
-        return {port.name: self.view(block, port).copy() for port in self.plan.outputs}
+            try:
+                self._send(feeds)
+                self.launch(self.stream.handle)
+                download = self.download(self.output_names)
+                landing = download.landings.lend()
+                for device, offset, nbytes in download.transfers:
+                    check(cu.cuMemcpyDtoHAsync(landing.address + offset, device, nbytes, self.stream.handle))
+                self.stream.synchronize()
+            except BaseException:
+                cu.cuStreamSynchronize(self.stream.handle)  # The next run may be on another stream.
+                raise
+        self.workspace.last = None
+        return collector(self.plan, download, landing)()
 
     def gpu_seconds(self, feeds: Mapping[str, NDArray[Any]], runs: int = 100) -> float:
         """The median time of the CUDA graph alone, with inputs and outputs on the GPU."""
@@ -142,15 +166,26 @@ class Executable:
             return [(one.names, self.graph_of(chain(one, repeats)).seconds(3) / repeats) for one in self.plan.launches]
 
     def close(self) -> None:
-        with contextlib.suppress(DeviceError), self.gpu:  # After a fork or a fatal error there is nothing to wait for.
-            cu.cuStreamSynchronize(self.stream.handle)
-        if self.pipeline:
-            self.pipeline.close()
-            self.pipeline = None
+        self.workspace.wait()
         self.graph.close()
-        for block in filter(None, (*self._blocks.values(), self._fault_flags)):
-            block.free()
-        for pinned in filter(None, (self._upload, self._download, *self._results.close())):
-            pinned.unpin()
-        self.constants.clear()
-        self.functions.clear()
+        self._release()
+
+
+def collector(plan: Plan, download: Download, landing: Pinned) -> Callable[[], dict[str, NDArray[Any]]]:
+    """The function that gives the results once they have landed, or raises a fault that a kernel found."""
+    block, ports, flags = np.asarray(landing), download.ports, slice(download.faults, download.nbytes)
+    hands_over = download.nbytes > _COPIED_RESULTS and download.landings.lent <= _MOST_LENT
+
+    def collect() -> dict[str, NDArray[Any]]:
+        if plan.faults and (raised := block[flags].view(np.int32)).any():
+            raise InputError(plan.faults[raised.argmax()])
+        views = {port.name: np.ndarray(port.shape, port.dtype, block, offset) for port, offset in ports}
+        return views if hands_over else {name: view.copy() for name, view in views.items()}
+
+    return collect
+
+
+def _release(workspace: Workspace, held: Iterable[dict[Any, Any]]) -> None:
+    workspace.wait()
+    for things in held:
+        things.clear()

@@ -133,8 +133,10 @@ class LaunchGraph:
         self._destroy()
         self._functions.clear()
 
-    def launch(self) -> None:
-        check(cu.cuGraphLaunch(self._handle, self._stream.handle), "launching a CUDA graph")
+    def launch(self, stream: object = None) -> None:
+        check(
+            cu.cuGraphLaunch(self._handle, self._stream.handle if stream is None else stream), "launching a CUDA graph"
+        )
 
     def seconds(self, runs: int, warm_ups: int = 1) -> float:
         """The median time of a launch, between two events."""

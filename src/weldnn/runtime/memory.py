@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 
 from weldnn.errors import DeviceError, OutOfMemoryError
 from weldnn.runtime.gpu import Gpu, check
-from weldnn.runtime.pool import Pool
 
 
 def owning(owner: object, gpu: Gpu, release: Callable[..., object], *handles: object) -> Callable[[], object]:
@@ -96,7 +94,7 @@ class Allocation:
 
 
 class Pinned:
-    """Ordinary memory that is registered with the driver, so it stays valid after `unpin` and in a forked child."""
+    """Ordinary memory that is registered with the driver, so it stays valid after `free` and in a forked child."""
 
     def __init__(self, gpu: Gpu, nbytes: int) -> None:
         try:
@@ -105,19 +103,23 @@ class Pinned:
             raise OutOfMemoryError(f"taking {nbytes / 1e6:.1f} MB of host memory failed: out of memory") from None
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        self.bytes = np.frombuffer(pages, np.uint8)
+        self.bytes, self.nbytes = np.frombuffer(pages, np.uint8), nbytes
         self.address: int = self.bytes.ctypes.data
         self.__array_interface__ = self.bytes.__array_interface__  # So that arrays can hold a loan of it.
         registered = cu.cuMemHostRegister(self.address, self.bytes.size, 0)
         check(registered, f"pinning {nbytes / 1e6:.1f} MB of host memory")
-        self.unpin = owning(self, gpu, lambda memory: cu.cuMemHostUnregister(memory.ctypes.data), self.bytes)
+        self.free = owning(self, gpu, lambda memory: cu.cuMemHostUnregister(memory.ctypes.data), self.bytes)
         # A driver may keep pinned pages from children, which would crash on results.
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_DOFORK)
 
 
-def result_pool(stream: Stream, nbytes: int) -> Pool[Allocation]:
-    """When the caller drops a result, work that reads it may still be queued on any stream. So one wait for the whole
-    GPU frees a number of them: up to 16, or 256 MB."""
-    batch = max(2, min(16, (256 << 20) // max(nbytes, 1)))
-    return Pool(partial(Allocation, stream, nbytes), lambda: check(cu.cuCtxSynchronize(), "running on the GPU"), batch)
+def size_class(nbytes: int) -> int:
+    """At most a quarter more, so that memory that is taken for one size serves the next few too."""
+    step = max(256, 1 << max(nbytes.bit_length() - 3, 0))
+    return max(1, -(-nbytes // step)) * step
+
+
+def copy_on_gpu(target: int, source: int, nbytes: int, stream: Any) -> None:
+    if nbytes:
+        check(cu.cuMemcpyDtoDAsync(target, source, nbytes, stream), "copying on the GPU")

@@ -12,11 +12,12 @@ from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from weldnn.graph.types import Array
 from weldnn.runtime.gpu import check
-from weldnn.runtime.memory import Stream
+from weldnn.runtime.memory import Pinned, Stream
 
 _PIECE = 1 << 20
 _MOST_PIECES = 8
@@ -75,11 +76,12 @@ def copy_in_pieces(target: Array, source: Array, written: Callable[[int, int], o
         raise
 
 
-def upload(source: Array, staged: Array, host: int, device: int, stream: Stream) -> None:
-    """Queues the transfer of an array by way of `staged`, which is pinned at `host`. It has been read on return."""
+def upload(source: Array, staging: Pinned, at: int, device: int, stream: Stream) -> None:
+    """Queues the transfer of an array by way of `staging`, from byte `at` on. It has been read on return."""
+    staged: Array = np.ndarray(source.shape, source.dtype, staging.bytes, at)
 
     def send(offset: int, nbytes: int) -> None:
-        check(cu.cuMemcpyHtoDAsync(device + offset, host + offset, nbytes, stream.handle))
+        check(cu.cuMemcpyHtoDAsync(device + offset, staging.address + at + offset, nbytes, stream.handle))
 
     if source.nbytes > _PIECE:
         copy_in_pieces(staged, source, send)

@@ -5,9 +5,11 @@ from weldnn.compiler.rules.pooling import pixel_epilogue
 from weldnn.graph.core import Value
 from weldnn.graph.elements import FP32, I32, index_element
 from weldnn.graph.ops.detection import Suppress, TopK
-from weldnn.graph.ops.regions import CropAndResize, FromBoxes, RoiPool
+from weldnn.graph.ops.index import TruePositions
+from weldnn.graph.ops.regions import CropAndResize, FromBoxes, RoiAlign, RoiPool
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
 from weldnn.kernels.common.call import cdiv, power_of_two
+from weldnn.kernels.detection.compaction import BLOCK, Compact, Tally
 from weldnn.kernels.detection.nms import Suppression
 from weldnn.kernels.detection.nms_bitmask import LENGTHS, CompareBoxes, SettleBoxes, bits_shape
 from weldnn.kernels.detection.roi import RoiCrop
@@ -51,6 +53,13 @@ def suppress(low: Lowering, op: Suppress, boxes: Value, candidates: Value) -> No
         low.emit(Suppression(op, dense, mask, out))
 
 
-@lowers(RoiPool, CropAndResize)
+@lowers(TruePositions, epilogue=False)
+def true_positions(low: Lowering, op: TruePositions, mask: Value) -> None:
+    source, tallies = low.simple(mask), low.scratch(I32, (cdiv(mask.shape[0], BLOCK),))
+    low.emit(Tally(source, tallies), "count a mask")
+    low.emit(Compact(source, tallies, *(low.output(value) for value in low.node.outputs)))
+
+
+@lowers(RoiPool, RoiAlign, CropAndResize)
 def cut(low: Lowering, op: FromBoxes, x: Value, boxes: Value) -> None:
     low.emit(RoiCrop(op, low.channels_last(x), low.arranged(boxes, range(2), FP32), pixel_epilogue(low)))

@@ -12,4 +12,4 @@ from weldnn.kernels.indexing.gather import Gathering
 def gather(low: Lowering, op: Gather, x: Value, indices: Value) -> None:
     order = preferred_order(low, [x])
     out = low.epilogue(Frame.of(low.node.outputs[0].shape, order), order)
-    low.emit(Gathering(op.axis, low.tensor(x), low.tensor(indices), out))
+    low.emit(Gathering(op.axis, low.tensor(x), low.tensor(indices), out, op.reason))

@@ -1,22 +1,21 @@
-"""Reading lists of nodes: a model's graph, the branches of an `If`, and the bodies of functions."""
+"""Reading lists of nodes: a model's graph, its subgraphs, and the bodies of functions."""
 
 from __future__ import annotations
 
 import heapq
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from weldnn.errors import ModelError
-from weldnn.formats.onnx import table
-from weldnn.formats.onnx.body import Body, If
-from weldnn.formats.onnx.protos import attribute_value, messages, text
+from weldnn.formats.onnx import control, table
+from weldnn.formats.onnx.protos import attribute_value, is_message, text
 from weldnn.formats.onnx.tensors import Tensors
 from weldnn.graph.builder import Builder, check_node_count
-from weldnn.graph.core import Value
+from weldnn.graph.core import Node, Value
 from weldnn.graph.types import Array, Unsupported, require
 
 if TYPE_CHECKING:
@@ -106,11 +105,21 @@ class Reader(Builder):
         self.problems.append(f"{self.tensors.name}: {what}: {reason}")
         return Value(self)
 
-    def cut(self, start: int, results: Sequence[Value]) -> tuple[Body, list[Value]]:
-        """Moves the nodes from `start` on out of the graph, into a body."""
+    def read_subgraph(self, graph: GraphProto, scope: Scope, inputs: Sequence[Value]) -> list[Value]:
+        if scope.nesting == MAX_NESTING:
+            raise ModelError(f"{self.tensors.name}: its subgraphs are nested more than {MAX_NESTING} deep")
+        weights = {tensor.name for tensor in graph.initializer}
+        names = [info.name for info in graph.input if info.name not in weights]
+        require(len(names) == len(inputs), f"its subgraph takes {len(names)} inputs, and is given {len(inputs)}")
+        values = scope.values.new_child(dict(zip(names, inputs, strict=True)))
+        return self.read_graph(graph, replace(scope, values=values, nesting=scope.nesting + 1))
+
+    def apart(self, read: Callable[[], list[Value]]) -> tuple[list[Node], list[Value]]:
+        """The nodes that a function adds, which are kept out of the graph, and its results."""
+        start, results = len(self._graph.nodes), read()
         nodes = self._graph.nodes[start:]
         del self._graph.nodes[start:]
-        return Body.of(nodes, results)
+        return nodes, results
 
     def _read_nodes(self, nodes: Sequence[NodeProto], outputs: Iterable[str], scope: Scope) -> list[Value]:
         check_node_count(len(nodes), self.tensors.name)
@@ -146,8 +155,8 @@ class Reader(Builder):
         attributes = {text(name): self._attribute(attribute) for name, attribute in protos.items()}
         if node.op_type == "Constant":
             return [self._constant(_constant_array(attributes))]
-        if node.op_type == "If":
-            return self._read_if(inputs, outputs, attributes, scope)
+        if node.op_type in control.READERS:
+            return control.READERS[node.op_type](self, inputs, outputs, attributes, scope)
         return self._read_operator(node.op_type, scope.opset, inputs, outputs, attributes)
 
     def _read_operator(
@@ -166,34 +175,12 @@ class Reader(Builder):
         op = table.Operator(op_type, opset, converter.check(op_type, opset, inputs, outputs, attributes), outputs)
         return self.apply_many(op, inputs, outputs)
 
-    def _read_if(
-        self, inputs: list[Value | None], outputs: int, attributes: dict[str, Any], scope: Scope
-    ) -> Sequence[Value]:
-        graphs = [attributes.get(name) for name in ("then_branch", "else_branch")]
-        complete = len(inputs) == 1 and len(attributes) == 2 and all(_is(graph, "GraphProto") for graph in graphs)
-        require(complete, "it takes a condition, a then_branch and an else_branch")
-        (first, then_arguments), (second, else_arguments) = (self._branch(graph, scope) for graph in graphs)
-        require(min(len(first.results), len(second.results)) >= outputs, "a branch has too few outputs")
-        op = If(first, second, len(then_arguments))
-        return self.apply_many(op, [*inputs, *then_arguments, *else_arguments], outputs)
-
-    def _branch(self, graph: Any, scope: Scope) -> tuple[Body, list[Value]]:
-        start = len(self._graph.nodes)
-        if scope.nesting == MAX_NESTING:
-            raise ModelError(f"{self.tensors.name}: its subgraphs are nested more than {MAX_NESTING} deep")
-        inner = replace(scope, values=scope.values.new_child(), nesting=scope.nesting + 1)
-        return self.cut(start, self.read_graph(graph, inner))
-
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = attribute_value(attribute)
-        return self.tensors.array(value) if _is(value, "TensorProto") else value
+        return self.tensors.array(value) if is_message(value, "TensorProto") else value
 
     def _constant(self, array: Array) -> Value:
         return self.constant(array, array.dtype)
-
-
-def _is(value: object, message: str) -> bool:
-    return isinstance(value, getattr(messages(), message))
 
 
 def _constant_array(attributes: Mapping[str, Any]) -> Array:

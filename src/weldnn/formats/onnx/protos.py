@@ -71,3 +71,7 @@ def attribute_value(attribute: AttributeProto) -> Any:
         case "GRAPH":
             return attribute.g
     raise Unsupported(f"attribute '{attribute.name}' has the unsupported type {kind}")
+
+
+def is_message(value: object, kind: str) -> bool:
+    return isinstance(value, getattr(messages(), kind))

@@ -20,6 +20,7 @@ import numpy as np
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite
+from weldnn.graph.ops.sequence import TensorList
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import Array, DType, Unsupported, require
 
@@ -39,6 +40,8 @@ class Converter:
     """The most that a node may ask for."""
     promoted: tuple[str, ...]
     """Attributes that a later opset turned into the inputs after the first. The function sees inputs in any opset."""
+    lists: bool = False
+    """Whether an input may be a sequence."""
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -105,12 +108,14 @@ CONVERTERS: dict[str, list[Converter]] = defaultdict(list)
 ANY_NUMBER = math.inf
 
 
-def converts(*op_types: str, since: int = 1, outputs: float = 1, promoted: tuple[str, ...] = ()) -> Callable[[F], F]:
+def converts(
+    *op_types: str, since: int = 1, outputs: float = 1, promoted: tuple[str, ...] = (), lists: bool = False
+) -> Callable[[F], F]:
     """Enters a function as the meaning of these operators, from opset `since` up to the next entry's."""
 
     def enter(function: F) -> F:
         for op_type in op_types:
-            CONVERTERS[op_type].append(Converter(function, since, outputs, promoted))
+            CONVERTERS[op_type].append(Converter(function, since, outputs, promoted, lists))
         return function
 
     return enter
@@ -132,6 +137,8 @@ class Operator(Composite):
     def expand(self, b: Tracer, *inputs: Value | None) -> Value | Sequence[Value | None]:
         converter = find(self.op_type, self.opset)
         assert converter is not None
+        if not converter.lists and TensorList in map(type, inputs):
+            raise Unsupported("it takes tensors, not sequences")
         context = {name: getattr(self, name) for name in ("opset", "outputs") if name in converter.parameters}
         try:
             return converter.function(b, *inputs, **dict(self.attributes), **context)

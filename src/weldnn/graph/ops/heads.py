@@ -11,8 +11,6 @@ from weldnn.graph.core import Value
 from weldnn.graph.op import Composite
 from weldnn.graph.ops.detection import Suppress, TopK
 from weldnn.graph.ops.index import Gather
-from weldnn.graph.ops.preprocessing import Preprocessing, spans
-from weldnn.graph.ops.resample import Take
 from weldnn.graph.types import FLOAT32, INT32, Array, DType, Shape
 
 if TYPE_CHECKING:
@@ -109,15 +107,3 @@ class ClassOfPixel(Composite):
 
     def _sides(self, x: Value) -> Shape:
         return x.shape[1:3] if x.shape[3:] == (1,) else x.shape[-2:]
-
-
-@dataclass(frozen=True)
-class BackToPicture(Composite):
-    """Each of a picture's pixels takes the class of the input pixel that it fell in. `like` only has the size."""
-
-    settings: Preprocessing
-
-    def expand(self, b: Tracer, classes: Value, like: Value) -> Value:
-        sides = zip(like.shape[1:], spans(self.settings, like.shape[1:]), strict=True)
-        tables = [span.start + (2 * np.arange(n) + 1) * span.length // (2 * n) for n, span in sides]
-        return b.apply(Take((1, 2)), classes, *(b.constant(table, INT32) for table in tables))

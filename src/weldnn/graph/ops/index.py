@@ -1,4 +1,4 @@
-"""Reading and writing at positions that a tensor holds, and the running sum that such positions often come from."""
+"""Reading and writing at positions that a tensor holds, finding such positions, and running sums."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from weldnn.graph.op import Primitive
-from weldnn.graph.types import FLOAT64, Array, TensorType, broadcast, normalize_axis, require
+from weldnn.graph.types import BOOL, FLOAT64, INT64, Array, TensorType, broadcast, normalize_axis, require
 
 BAD_INDEX = "an index is outside its axis"
 
@@ -28,8 +28,8 @@ def _check_type(x: TensorType, indices: TensorType) -> None:
     require(x.rank == indices.rank, f"the data has rank {x.rank} and the indices have rank {indices.rank}")
 
 
-def _checked(indices: Array, size: int) -> Array:
-    require(indices.size == 0 or (-size <= int(indices.min()) and int(indices.max()) < size), BAD_INDEX)
+def _checked(indices: Array, size: int, reason: str = BAD_INDEX) -> Array:
+    require(indices.size == 0 or (-size <= int(indices.min()) and int(indices.max()) < size), reason)
     return indices.astype(np.intp, copy=False)
 
 
@@ -40,6 +40,9 @@ class Gather(OnAxis):
     A negative index counts from the end. One outside the axis is a fault.
     """
 
+    reason: str = BAD_INDEX
+    """What such a fault means."""
+
     exact_inputs = (1,)
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
@@ -47,7 +50,7 @@ class Gather(OnAxis):
         return x.with_shape(broadcast((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]), indices.shape))
 
     def reference(self, x: Array, indices: Array) -> Array:
-        indices = _checked(indices, x.shape[self.axis])
+        indices = _checked(indices, x.shape[self.axis], self.reason)
         if all(n == 1 for axis, n in enumerate(indices.shape) if axis != self.axis):  # Whole rows are much quicker.
             return x.take(indices.ravel(), self.axis)
         return np.take_along_axis(x, indices, self.axis)
@@ -128,3 +131,22 @@ class CumSum(OnAxis):
 
     def __str__(self) -> str:
         return f"running sum on {self.axis}"
+
+
+@dataclass(frozen=True)
+class TruePositions(Primitive):
+    """The first `capacity` positions at which a mask of one axis holds, with zeros after them, and their number."""
+
+    capacity: int
+
+    def infer(self, mask: TensorType) -> tuple[TensorType, TensorType]:
+        require(mask.dtype == BOOL and mask.rank == 1, f"{mask} is not a mask of one axis")
+        require(0 < self.capacity <= mask.size, f"a mask of {mask.size} cannot give {self.capacity} positions")
+        return TensorType(INT64, (self.capacity,)), TensorType(INT64, (1,))
+
+    def reference(self, mask: Array) -> tuple[Array, Array]:
+        found = np.flatnonzero(mask)[: self.capacity]
+        return np.pad(found, (0, self.capacity - len(found))), np.array([len(found)])
+
+    def __str__(self) -> str:
+        return "positions of a mask"

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from weldnn.errors import InputError
 from weldnn.graph.core import Value
-from weldnn.graph.op import Composite
-from weldnn.graph.ops.resample import Resize, Take
-from weldnn.graph.types import FLOAT32, INT32, Array, DType
+from weldnn.graph.op import Composite, Primitive
+from weldnn.graph.types import FLOAT32, INT64, Array, DType, TensorType
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -60,7 +61,7 @@ class Preprocessing:
                 good = False
             if not good:
                 raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
-            array = np.asarray(value)  # It is read again for each size of picture, and the caller may change it.
+            array = np.asarray(value)  # The caller may change it.
             object.__setattr__(self, name, tuple(array.ravel().tolist()) if array.ndim else array.item())
 
 
@@ -73,51 +74,93 @@ def completed(given: Preprocessing, implied: Preprocessing) -> Preprocessing:
     return replace(plain, **stated(implied) | stated(given))
 
 
-class Span(NamedTuple):
-    """Where a picture lies along one axis of the input."""
-
-    start: int
-    length: int
-
-
-def spans(settings: Any, picture: Sequence[int]) -> list[Span]:
-    """Down and across, for a picture of this height and width."""
+def spans(settings: Any, sizes: Array) -> Array:
+    """For each height and width: where such a picture starts in the input and its length there, down and across."""
+    size = np.array(settings.size)
     if settings.fit == "stretch":
-        return [Span(0, n) for n in settings.size]
-    ratios = [n / own for n, own in zip(settings.size, picture, strict=True)]
-    ratio = max(ratios) / settings.crop if settings.fit == "crop" else min(ratios)
-    lengths = [max(1, round(own * ratio)) for own in picture]
-    margins = [0 if settings.fit == "corner" else n - length for n, length in zip(settings.size, lengths, strict=True)]
-    return [Span(int(margin / 2), length) for margin, length in zip(margins, lengths, strict=True)]
+        return np.broadcast_to([0, size[0], 0, size[1]], (len(sizes), 4))
+    ratios = size / sizes
+    ratio = ratios.max(1, keepdims=True) / settings.crop if settings.fit == "crop" else ratios.min(1, keepdims=True)
+    placed = np.zeros((len(sizes), 4), INT64)
+    placed[:, 1::2] = lengths = np.maximum(np.rint(sizes * ratio), 1)
+    if settings.fit != "corner":
+        placed[:, ::2] = (size - lengths) / 2
+    return placed
+
+
+PLANES, SHIFT, SIZE, COLOURS, SHOWN, SPANS, COLUMNS = 0, 9, 10, 12, 24, 26, 30
+"""Where each part of a picture's row in a table starts, and the row's length:
+
+- For each of three planes of bytes: its address, and its steps down and across.
+- How many times the second and third planes are halved in both directions.
+- The first plane's height and width.
+- For red, green and blue: a factor for each plane and an offset, in units of 1 / `ONE`.
+- The height and width at which it is shown, and its `spans`.
+
+A row of zeros is no picture.
+"""
+ONE = 1 << 16
+
+
+@dataclass(frozen=True)
+class ReadPictures(Primitive):
+    """From a table to (pictures, 3, *size). It reads whatever memory the table names, so no engine can hold it."""
+
+    size: tuple[int, int]
+    antialias: bool
+    fill: int
+    bgr: bool
+
+    def infer(self, table: TensorType) -> TensorType:
+        return TensorType(FLOAT32, (table.shape[0], 3, *self.size))
+
+    def reference(self, table: Array) -> Array:
+        y = np.full((len(table), 3, *self.size), self.fill, FLOAT32)
+        for row, result in zip(table.tolist(), y, strict=True):
+            (top, rows, down), (left, columns, across) = (self._taps(row, axis) for axis in (0, 1))
+            if not len(rows) or not len(columns):
+                continue
+            planes = []
+            for index, shift in enumerate((0, row[SHIFT], row[SHIFT])):
+                plane = _plane(*row[PLANES + 3 * index :][:3], *((n - 1 >> shift) + 1 for n in row[SIZE : SIZE + 2]))
+                strip = sum(plane[at >> shift] * weights[:, None] for at, weights in zip(rows.T, down.T, strict=True))
+                planes.append(np.einsum("ijk,jk->ij", np.take(strip, columns >> shift, 1), across))
+            colours = np.reshape(row[COLOURS:SHOWN], (3, 4))[:: -1 if self.bgr else 1] / ONE
+            mixed = np.tensordot(colours[:, :3], planes, 1) + colours[:, 3:, None]
+            result[:, top : top + len(rows), left : left + len(columns)] = mixed.clip(0, 255)
+        return y
+
+    def _taps(self, row: list[int], axis: int) -> tuple[int, Array, Array]:
+        """Along one axis: the first position that the picture covers, and each one's pixels and their weights."""
+        own, size, (start, length) = row[SIZE + axis], self.size[axis], row[SPANS + 2 * axis :][:2]
+        first, scale = max(start, 0), own / max(length, 1)
+        reach = max(scale, 1) if self.antialias else 1
+        centres = (np.arange(first, min(start + length, size))[:, None] - start + 0.5) * scale - 0.5
+        at = np.floor(centres - reach) + 1 + np.arange(math.ceil(2 * reach))
+        weights = np.maximum(1 - np.abs(at - centres) / reach, 0) * ((at >= 0) & (at < own))
+        return first, at.clip(0, own - 1).astype(np.intp), (weights / weights.sum(1, keepdims=True)).astype(FLOAT32)
+
+    def __str__(self) -> str:
+        return "resize pictures"
+
+
+def _plane(address: int, down: int, across: int, height: int, width: int) -> Array:
+    described = {"version": 3, "typestr": "|u1", "data": (address, True), "shape": (height, width)}
+    return np.asarray(SimpleNamespace(__array_interface__=described | {"strides": (down, across)}))
 
 
 @dataclass(frozen=True)
 class Prepare(Composite):
-    """uint8 pictures (batch, height, width, 3) to a network's input. Only constant tables depend on their size."""
+    """A table of pictures to a network's input."""
 
     settings: Any
     channels: int
     channels_last: bool
     dtype: DType
-    from_bgr: bool
 
-    def expand(self, b: Tracer, pictures: Value) -> Value:
-        s, own = self.settings, pictures.shape[1:3]
-        swap = self.from_bgr != (s.bgr and self.channels == 3)
-        placed = spans(s, own)
-        if own == s.size and all(span == (0, n) for span, n in zip(placed, own, strict=True)):
-            x = b.transpose(pictures, (0, 3, 1, 2))
-            x = b.cast(b.apply(Take((1,)), x, b.constant([2, 1, 0], INT32)) if swap else x, FLOAT32)
-        else:
-            offsets = [np.arange(n) - span.start for n, span in zip(s.size, placed, strict=True)]
-            sources = [(at + 0.5) * n / span.length - 0.5 for at, n, span in zip(offsets, own, placed, strict=True)]
-            inside = [(at >= 0) & (at < span.length) for at, span in zip(offsets, placed, strict=True)]
-            if s.antialias:
-                x = self._filtered(b, pictures, sources, placed, swap)
-            else:
-                x = self._bilinear(b, pictures, sources, swap)
-            if s.fit in ("letterbox", "corner"):
-                x = b.map("where", inside[0][:, None], b.map("where", inside[1], x, s.fill), s.fill)
+    def expand(self, b: Tracer, table: Value) -> Value:
+        s = self.settings
+        x = b.apply(ReadPictures(s.size, s.antialias, s.fill, s.bgr and self.channels == 3), table)
         if self.channels == 1:
             red, green, blue = (b.slice(x, 1, index, index + 1) * share for index, share in enumerate(_LUMA))
             x = red + green + blue
@@ -127,27 +170,3 @@ class Prepare(Composite):
             x = b.activation(b.map("round", x), "clip", floor=float(limits.min), ceiling=float(limits.max))
         x = b.cast(x, self.dtype)
         return b.transpose(x, (0, 2, 3, 1)) if self.channels_last else x
-
-    def _bilinear(self, b: Tracer, pictures: Value, sources: list[Array], swap: bool) -> Value:
-        """Picks the four neighbours as bytes, so that the work does not grow with the picture."""
-        batch, height, width, _ = pictures.shape
-        floors = [np.floor(at) for at in sources]
-        rows, columns = (np.stack([at, at + 1]).clip(0, n - 1) for at, n in zip(floors, (height, width), strict=True))
-        columns = columns[:, None] * 3 + np.arange(3)[:: -1 if swap else 1, None]
-        tables = (b.constant(table.ravel(), INT32) for table in (rows, columns))
-        picked = b.apply(Take((1, 2)), b.reshape(pictures, (batch, height, width * 3)), *tables)
-        picked = b.transpose(b.reshape(picked, (batch, *rows.shape, *columns.shape)), (1, 3, 0, 4, 2, 5))
-        down, across = (at - floor for at, floor in zip(sources, floors, strict=True))
-
-        def neighbour(i: int, j: int) -> Value:
-            return b.cast(b.reshape(b.slice(b.slice(picked, 0, i, i + 1), 1, j, j + 1), picked.shape[2:]), FLOAT32)
-
-        upper, lower = (neighbour(i, 0) * (1 - across) + neighbour(i, 1) * across for i in (0, 1))
-        return upper + (lower - upper) * down[:, None]
-
-    def _filtered(self, b: Tracer, pictures: Value, sources: list[Array], placed: list[Span], swap: bool) -> Value:
-        x = b.cast(b.transpose(pictures, (0, 3, 1, 2)), FLOAT32)
-        resize = Resize(mode="linear", antialias=True, exclude_outside=True)
-        for axis, at, span in zip((2, 3), sources, placed, strict=True):
-            x = resize.sample(b, x, {axis: (at, span.length / x.shape[axis])})
-        return b.apply(Take((1,)), x, b.constant([2, 1, 0], INT32)) if swap else x

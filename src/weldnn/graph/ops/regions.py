@@ -1,4 +1,4 @@
-"""RoiCrop boxes out of feature maps."""
+"""Cutting boxes out of feature maps."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from weldnn.graph.op import Primitive
 from weldnn.graph.types import Array, TensorType, require
 
 BAD_PICTURE = "a box names a picture that is not in the batch"
+BAD_EXTENT = "a region is far larger than the input"
+MOST_SAMPLES = 1 << 10
+"""Along one side of a cell of `RoiAlign`."""
 FAR = 2.0**24
 """Coordinates are held within this distance of zero, where float32 still counts in ones."""
 
@@ -64,6 +67,50 @@ class RoiPool(FromBoxes):
         edges = np.arange(count + 1, dtype=np.float32) * (np.maximum(last - first + 1, 1) / np.float32(count))
         starts, stops = ((e + first).clip(0, limit).astype(int) for e in (np.floor(edges[:-1]), np.ceil(edges[1:])))
         return list(map(slice, starts, stops))
+
+
+@dataclass(frozen=True)
+class RoiAlign(FromBoxes):
+    """Mask R-CNN's pooling: the mean of bilinear samples in each cell of a grid laid over the box.
+
+    A sample more than a pixel outside the map is 0, and so is a cell without samples.
+    """
+
+    scale: float = 1.0
+    samples: int = 0
+    """Along each side of a cell. With 0, one for each pixel, rounded up."""
+    centred: bool = True
+    """Whether whole coordinates lie between pixels. If not, they are the pixels, and a box is at least one wide."""
+    largest: bool = False
+    """Takes the largest weighted tap in place of the mean, as ONNX has it."""
+
+    columns = 5
+
+    def reference(self, x: Array, boxes: Array) -> Array:
+        y = np.zeros((len(boxes), x.shape[1], *self.size), x.dtype)
+        for result, (picture, corners) in zip(y, self.each(x, boxes), strict=True):
+            (rows, down), (columns, across) = map(self._taps, corners, self.size, x.shape[2:])
+            if not down.size or not across.size:
+                continue
+            if self.largest:
+                taps = picture[:, rows[..., None, None], columns] * (down[..., None, None] * across)
+                result[...] = taps.max((2, 4))
+            else:
+                strips = (picture[:, rows] * down[..., None]).sum(2)
+                result[...] = (strips[..., columns] * across).sum(3) * (4 / (down.shape[1] * across.shape[1]))
+        return y
+
+    def _taps(self, ends: Array, cells: int, size: int) -> tuple[Array, Array]:
+        """For each cell along one axis, the pixels on both sides of its samples, and their weights."""
+        start, end = ends * np.float32(self.scale) - np.float32(0.5 * self.centred)
+        pitch = (end - start if self.centred else np.maximum(end - start, 1)) / np.float32(cells)
+        count = self.samples or max(int(np.ceil(pitch)), 0)
+        require(count <= MOST_SAMPLES, BAD_EXTENT)
+        cell, sample = np.indices((cells, count), np.float32)
+        at = start + cell * pitch + (sample + 0.5) * pitch / np.float32(max(count, 1))
+        within, near = (at >= -1) & (at <= size), (at := at.clip(0, size - 1)).astype(int)
+        part = (at - near).astype(np.float32)
+        return np.hstack([near, np.minimum(near + 1, size - 1)]), np.hstack([(1 - part) * within, part * within])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""ROI pooling and crop-and-resize. A tile's rows are the cells of the boxes, and its columns the channels."""
+"""Cutting boxes out of maps. A tile's rows are the cells of the boxes, and its columns the channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from weldnn.graph.ops import regions
-from weldnn.graph.ops.regions import BAD_PICTURE, FromBoxes, RoiPool
+from weldnn.graph.ops.regions import BAD_EXTENT, BAD_PICTURE, FromBoxes, RoiAlign, RoiPool
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Frame, Reader, read, store, tile
 from weldnn.kernels.common.call import Aligned, Call, Fault, Real, Size, Target, Task
@@ -17,7 +17,7 @@ from weldnn.kernels.common.layout import channels_last
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.tiles import Tile, tiled, tiles
 
-FAR = tl.constexpr(regions.FAR)
+FAR, MOST_SAMPLES = tl.constexpr(regions.FAR), tl.constexpr(regions.MOST_SAMPLES)
 
 
 class Geometry(NamedTuple):
@@ -136,6 +136,78 @@ def crop_and_resize(
     store(out, (upper + (lower - upper) * part,), m, c, rows, columns)
 
 
+@triton.jit
+def _grid(first: tl.tensor, last: tl.tensor, cell: tl.tensor, cells: int, a: tl.tuple) -> tl.tuple:
+    """Along one axis: where a cell starts, its length, and how many samples it has."""
+    start = first * a.scale - a.shift
+    pitch = tl.math.div_rn(tl.maximum(last * a.scale - a.shift - start, a.least), (cell * 0 + cells).to(tl.float32))
+    count = tl.where(a.samples > 0, a.samples * 1.0, _bounded(tl.ceil(pitch), 0.0, MOST_SAMPLES + 1.0))
+    return start + cell.to(tl.float32) * pitch, pitch, count
+
+
+@triton.jit
+def _taps(grid: tl.tuple, sample: int, size: int, like: tl.tensor) -> tl.tuple:
+    """The two pixels that a sample lies between along one axis, and their weights."""
+    start, pitch, count = grid
+    at = start + tl.math.div_rn((sample + 0.5) * pitch, tl.maximum(count, 1.0))
+    within = tl.where((at >= -1) & (at <= size), 1.0, 0.0)
+    at = _bounded(at, 0.0, (size - 1) * 1.0)
+    near = tl.minimum(at.to(like.dtype), size - 1)
+    part = at - near.to(tl.float32)
+    return near, tl.minimum(near + 1, size - 1), (1 - part) * within, part * within
+
+
+@triton.jit
+def roi_align(
+    schedule: tl.tensor,
+    x: tl.tuple,
+    boxes: tl.tensor,
+    out: tl.tuple,
+    fault: tl.tensor,
+    too_large: tl.tensor,
+    g: tl.tuple,
+    a: tl.tuple,
+    height: int,
+    width: int,
+    LARGEST: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    m, c, rows, columns = tile(begin(schedule), height, width, BM, BN)
+    live, picture, corners = _box(boxes, fault, g, m, rows)
+    across = _grid(corners[0], corners[2], m % g.cells_across, g.cells_across, a)
+    down = _grid(corners[1], corners[3], m // g.cells_across % g.cells_down, g.cells_down, a)
+    fits = tl.maximum(down[2], across[2]) <= MOST_SAMPLES
+    tl.store(too_large + m * 0, 1, live & ~fits)
+    live &= fits & (down[2] > 0) & (across[2] > 0)
+    total = tl.full((BM, BN), float("-inf") if LARGEST else 0.0, tl.float32)
+    most_down = tl.max(tl.where(live, down[2], 0.0).to(tl.int32))
+    most_across = tl.max(tl.where(live, across[2], 0.0).to(tl.int32))
+    for dy in range(most_down):
+        lines = _taps(down, dy, g.height, m)
+        for dx in range(most_across):
+            places, used = _taps(across, dx, g.width, m), live & (down[2] > dy) & (across[2] > dx)
+            for i in tl.static_range(2):
+                for j in tl.static_range(2):
+                    pixel = (picture * g.height + lines[i]) * g.width + places[j]
+                    tap = widen(read(x, pixel, c, used, c < g.channels)) * (lines[2 + i] * places[2 + j])
+                    if LARGEST:
+                        total = tl.where(used, scalar.max(total, tap), total)
+                    else:
+                        total += tap
+    if not LARGEST:
+        total *= 1 / (down[2] * across[2])
+    store(out, (tl.where(live, total, 0.0),), m, c, rows, columns)
+
+
+class Alignment(NamedTuple):
+    scale: Real
+    shift: Real
+    least: Real
+    """Of a box's sides."""
+    samples: Size
+
+
 @dataclass(frozen=True)
 class RoiCrop(Task[Tile]):
     tunable: ClassVar[bool] = False
@@ -159,4 +231,7 @@ class RoiCrop(Task[Tile]):
         }
         if isinstance(self.op, RoiPool):
             return tiled(roi_pool, self.out, config, scale=Real(self.op.scale), **arguments)
+        if isinstance(op := self.op, RoiAlign):
+            a = Alignment(Real(op.scale), Real(0.5 * op.centred), Real(-3e38 if op.centred else 1.0), Size(op.samples))
+            return tiled(roi_align, self.out, config, a=a, too_large=Fault(BAD_EXTENT), LARGEST=op.largest, **arguments)
         return tiled(crop_and_resize, self.out, config, **arguments)

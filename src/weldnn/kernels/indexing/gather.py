@@ -65,6 +65,7 @@ class Gathering(Task[Tile]):
     x: Tensor
     indices: Tensor
     out: Epilogue
+    reason: str = BAD_INDEX
 
     def configs(self, target: Target) -> Sequence[Tile]:
         return tiles(self.out.frame.height, self.out.width, target)[:1]
@@ -81,7 +82,7 @@ class Gathering(Task[Tile]):
             config,
             x=Reader(self.x, source),
             indices=Reader(self.indices, frame),
-            fault=Fault(BAD_INDEX),
+            fault=Fault(self.reason),
             size=Aligned(size) if inner is None else Size(size),
             picks=Size(frame.shape[self.axis]),
             inner=inner,

@@ -13,6 +13,7 @@ from weldnn.formats.onnx.ops import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    sequences,
     shapes,
     windows,
 )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from weldnn.graph.core import Value
+from weldnn.graph.counts import Size, capacity, may_equal
 from weldnn.graph.ops.shape import Expand
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT16, FLOAT32, require
@@ -17,6 +18,11 @@ def integers(b: Tracer, value: Value | None) -> list[int]:
         return []
     require(value.dtype.kind in "iu", f"sizes, axes and positions must be integers, not {value.dtype}")
     return b.known(value).ravel().tolist()
+
+
+def sizes_in(b: Tracer, value: Value | None) -> list[Size]:
+    """The same for an operator that takes counts among them."""
+    return integers(b, value) if value is None or (sizes := b.sizes(value)) is None else sizes
 
 
 def number(b: Tracer, value: Value | None, default: float = 0) -> float:
@@ -39,7 +45,7 @@ def as_float(b: Tracer, x: Value) -> Value:
 
 def broadcast_to(b: Tracer, x: Value, shape: Sequence[int]) -> Value:
     y = b.apply(Expand(tuple(shape)), x)
-    require(y.shape == tuple(shape), f"shape {x.shape} does not broadcast to {tuple(shape)}")
+    require(may_equal(y.shape, shape), f"shape {x.shape} does not broadcast to {tuple(shape)}")
     return y
 
 
@@ -52,8 +58,8 @@ def along(b: Tracer, x: Value, axis: int, rank: int) -> Value:
     return b.reshape(x, [x.type.size if i == axis else 1 for i in range(rank)])
 
 
-def positions(b: Tracer, size: int, axis: int = 0, rank: int = 1, dtype: DTypeLike = np.int64) -> Value:
-    return along(b, b.constant(np.arange(size), dtype), axis, rank)
+def positions(b: Tracer, size: Size, axis: int = 0, rank: int = 1, dtype: DTypeLike = np.int64) -> Value:
+    return along(b, b.slice(b.constant(np.arange(capacity(size)), dtype), 0, 0, size), axis, rank)
 
 
 def flipped(b: Tracer, x: Value, axis: int) -> Value:
@@ -62,7 +68,7 @@ def flipped(b: Tracer, x: Value, axis: int) -> Value:
 
 def unstack(b: Tracer, x: Value, axis: int) -> list[Value]:
     """Each position of an axis, without that axis."""
-    rest = np.delete(x.shape, axis).tolist()
+    rest = [n for other, n in enumerate(x.shape) if other != axis % x.rank]
     return [b.reshape(b.slice(x, axis, i, i + 1), rest) for i in range(x.shape[axis])]
 
 

@@ -13,6 +13,7 @@ from weldnn.formats.onnx.nodes import Reader, Scope
 from weldnn.formats.onnx.table import ANY_NUMBER, CONVERTERS, Attributes, Converter, Floats, Ints, admit
 from weldnn.formats.onnx.tensors import TYPE_CODES, Tensors
 from weldnn.graph.core import Value
+from weldnn.graph.ops.control import Body
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import Unsupported, require
 
@@ -83,9 +84,9 @@ def by_definition(
     reader = Reader(Tensors("its definition"))
     values = {Value(reader): x for x in inputs}
     formal = [stand_in if x else None for stand_in, x in values.items()][: len(function.input)]
-    results = reader.read_function(function, formal, defaults | {a.name: a for a in node.attribute}, Scope(opset))
+    given = defaults | {a.name: a for a in node.attribute}
+    body, arguments = Body.of(*reader.apart(lambda: reader.read_function(function, formal, given, Scope(opset))))
     require(not reader.problems, "; ".join(reader.problems))
-    body, arguments = reader.cut(0, results)
     return body.run(b, [b.wrap(v.constant) if v.constant else values[v] or v for v in arguments])
 
 

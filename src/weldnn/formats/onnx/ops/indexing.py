@@ -5,11 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from weldnn.formats.onnx.ops.common import along, full, number, positions, stack, unstack
+from weldnn.formats.onnx.ops.common import along, number, positions, stack, unstack
 from weldnn.formats.onnx.ops.shapes import take_range
 from weldnn.formats.onnx.table import converts
 from weldnn.graph.core import Value
-from weldnn.graph.ops.index import BAD_INDEX, CumSum, Gather, Scatter
+from weldnn.graph.counts import at_most, capacity, counts_in, maximum, may_equal, same
+from weldnn.graph.ops.index import BAD_INDEX, Gather, Scatter, TruePositions
 from weldnn.graph.ops.resample import Take
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import BOOL, INT32, INT64, Array, Shape, normalize_axis, require
@@ -20,7 +21,7 @@ Reduction = Literal["none", "add", "mul", "max", "min"]
 def _checked(b: Tracer, indices: Value, size: int) -> Value:
     """Constant indices are checked now, since a run would blame the input and lazy folding would name no node."""
     require(indices.dtype.kind in "iu", f"indices must be integers, not {indices.dtype}")
-    if indices.constant:
+    if indices.constant and not counts_in([size]):
         picks = b.known(indices)
         require(((picks >= -size) & (picks < size)).all(), f"{BAD_INDEX}, which has size {size}")
     return indices
@@ -29,7 +30,7 @@ def _checked(b: Tracer, indices: Value, size: int) -> Value:
 @converts("Gather")
 def gather(b: Tracer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = normalize_axis(axis, x.rank)
-    if _checked(b, indices, x.shape[axis]).constant:
+    if _checked(b, indices, x.shape[axis]).constant and not counts_in([x.shape[axis]]):
         y = _take(b, x, axis, b.known(indices).ravel().astype(INT64))
     else:
         y = b.apply(Gather(axis), x, along(b, indices, axis, x.rank))
@@ -52,7 +53,7 @@ def gather_elements(b: Tracer, x: Value, indices: Value, *, axis: int = 0) -> Va
     require(x.rank == indices.rank, "the data and the indices must have one rank")
     for other, n in enumerate(indices.shape):
         if other != axis:
-            require(n <= x.shape[other], f"the indices are larger than the data on axis {other}")
+            require(not at_most(x.shape[other] + 1, n), f"the indices are larger than the data on axis {other}")
             x = b.slice(x, other, 0, n)
     return b.apply(Gather(axis), x, _checked(b, indices, x.shape[axis]))
 
@@ -86,7 +87,7 @@ def gather_nd(b: Tracer, x: Value, indices: Value, *, batch_dims: int = 0) -> Va
 def scatter_elements(
     b: Tracer, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
-    require(indices.shape == updates.shape, "the indices and the updates must have one shape")
+    require(may_equal(indices.shape, updates.shape), "the indices and the updates must have one shape")
     return _scatter(b, normalize_axis(axis, x.rank), reduction, x, indices, updates)
 
 
@@ -95,7 +96,7 @@ def scatter_nd(b: Tracer, x: Value, indices: Value, updates: Value, *, reduction
     require(indices.rank > 0, "the indices must have an axis")
     indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     flat = _flat_indices(b, indices, indexed)
-    require(updates.shape == flat.shape + rest, f"the updates must have shape {flat.shape + rest}")
+    require(may_equal(updates.shape, flat.shape + rest), f"the updates must have shape {flat.shape + rest}")
     count, width = flat.type.size, math.prod(rest)
     rows = b.reshape(x, (math.prod(indexed), width))
     y = _scatter(b, 0, reduction, rows, b.reshape(flat, (count, 1)), b.reshape(updates, (count, width)))
@@ -103,31 +104,27 @@ def scatter_nd(b: Tracer, x: Value, indices: Value, updates: Value, *, reduction
 
 
 def _scatter(b: Tracer, axis: int, reduction: str, x: Value, indices: Value, updates: Value) -> Value:
-    if updates.type.size == 0:
+    if same(updates.type.size, 0):
         return x
     op = Scatter(axis, "" if reduction == "none" else reduction)
     return b.apply(op, x, _checked(b, indices, x.shape[axis]), updates)
 
 
-def true_positions(b: Tracer, mask: Value) -> Value:
-    """The flat positions of the elements that are not zero. Their number is a data-dependent shape."""
+def true_positions(b: Tracer, mask: Value, most: int | None = None) -> Value:
+    """The flat positions of the elements that are not zero. Their number is a count, of at most `most`."""
     flags = b.reshape(b.cast(mask, BOOL), [mask.type.size])
-    if flags.constant or mask.type.size == 0:
+    if flags.constant or same(mask.type.size, 0):
         return b.constant(np.flatnonzero(b.known(flags)) if flags.constant else [], INT64)
-    ranks = b.apply(CumSum(0), b.cast(flags, INT64))
-    count = int(number(b, b.slice(ranks, 0, -1, None)))
-    # The elements that are zero all go to a spare first place.
-    places = b.map("where", flags, b.map("min", ranks, count), 0)
-    return b.slice(
-        b.apply(Scatter(0), full(b, [count + 1], 0, INT64), places, positions(b, mask.type.size)), 0, 1, None
-    )
+    room = capacity(mask.type.size) if most is None else min(most, capacity(mask.type.size))
+    found, count = b.apply_many(TruePositions(room), [flags], 2)
+    return b.slice(found, 0, 0, b.count(count, room))
 
 
 def coordinates(b: Tracer, flat: Value, shape: Shape) -> list[Value]:
     """The position on each axis of a shape, from positions in all of it."""
     found: list[Value] = []
     for n in reversed(shape[1:]):
-        outer = flat / max(n, 1)
+        outer = flat / maximum(n, 1)
         found, flat = [flat - outer * n, *found], outer
     return [flat, *found]
 

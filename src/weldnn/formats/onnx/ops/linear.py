@@ -37,7 +37,10 @@ def gemm(
         y = as_float(b, y)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
-        require(broadcast(y.shape, c.shape) == y.shape, f"C has shape {c.shape}, and the product {y.shape}")
+        require(
+            c.rank <= y.rank and all(m == 1 or m == n for m, n in zip(c.shape[::-1], y.shape[::-1], strict=False)),
+            f"C has shape {c.shape}, and the product {y.shape}",
+        )
         c = b.cast(c, y.dtype)
         y = y + (c if beta == 1 else c * beta)
     return b.cast(y, x.dtype)

@@ -45,7 +45,7 @@ for _op_type, _function in _BINARY.items():
 for _op_type, _function in ("Sum", "add"), ("Max", "max"), ("Min", "min"):
     converts(_op_type)(_variadic(_function))
 
-converts("Identity")(lambda b, x: x)
+converts("Identity", lists=True)(lambda b, x: x)
 converts("Greater")(lambda b, x, y: x > y)
 converts("GreaterOrEqual")(lambda b, x, y: x >= y)
 converts("Where")(lambda b, condition, x, y: b.map("where", condition, x, y))

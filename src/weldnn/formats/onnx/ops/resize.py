@@ -6,12 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from weldnn.formats.onnx.ops.common import along, as_float, integers
+from weldnn.formats.onnx.ops.common import along, as_float, integers, positions, sizes_in, widened
 from weldnn.formats.onnx.table import Ints, converts
 from weldnn.graph.core import Value
+from weldnn.graph.counts import Size, Undecided, counts_in, same
+from weldnn.graph.ops.index import Gather
 from weldnn.graph.ops.resample import Resize
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import Array, normalize_axis, require
+from weldnn.graph.types import FLOAT32, INT64, Array, normalize_axis, require
 
 Coordinates = Literal[
     "half_pixel",
@@ -32,7 +34,10 @@ def _by_scales(b: Tracer, x: Value, axes: list[int], scales: Value) -> Targets:
     require(np.isfinite(factors).all() and (factors > 0).all(), f"scales must be positive, not {factors.tolist()}")
     for axis, factor in zip(axes, factors, strict=True):
         n = x.shape[axis]
-        size = int(factor * np.float32(n)) if factor != 1 else n  # In float32, as onnxruntime: 0.7 of 10 is 7.
+        if factor == 1:
+            targets[axis] = n, 1.0
+            continue
+        size = int(factor * np.float32(n))  # In float32, as onnxruntime: 0.7 of 10 is 7.
         targets[axis] = size, size / n if n and np.float32(size / n) == factor else float(factor)
     return targets
 
@@ -48,9 +53,10 @@ def _by_sizes(x: Value, axes: list[int], sizes: list[int], policy: str) -> Targe
 
 
 def _changed(x: Value, targets: Targets) -> Targets:
+    targets = {a: target for a, target in targets.items() if not (same(target[0], x.shape[a]) and target[1] == 1)}
     for axis, (size, _) in targets.items():
         require(bool(size) == bool(x.shape[axis]), f"cannot resize axis {axis} from {x.shape[axis]} to {size}")
-    return {axis: target for axis, target in targets.items() if target[0] and target != (x.shape[axis], 1)}
+    return {axis: target for axis, target in targets.items() if target[0]}
 
 
 def _positions(op: Resize, n: int, size: int, scale: float) -> Array:
@@ -106,6 +112,9 @@ def resize(
     chosen = [normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
     scales, sizes = (value if value and value.type.size else None for value in (scales, sizes))
     require((scales is None) != (sizes is None), "it takes either scales or sizes")
+    plain = mode == "linear" and x.dtype.kind == "f" and not antialias and keep_aspect_ratio_policy == "stretch"
+    if plain and sizes and counts_in([*x.shape, *(wanted := sizes_in(b, sizes))]) and len(wanted) == len(chosen):
+        return _linear_by_counts(b, x, dict(zip(chosen, wanted, strict=True)), coordinate_transformation_mode)
     if scales:
         targets = _by_scales(b, x, chosen, scales)
     else:
@@ -117,6 +126,29 @@ def resize(
     if coordinate_transformation_mode == "tf_crop_and_resize":
         return _crop_and_resize(b, op, x, targets, roi, extrapolation_value)
     return _sample(b, op, x, {a: (_positions(op, x.shape[a], *t), t[1]) for a, t in changed.items()})
+
+
+def _linear_by_counts(b: Tracer, x: Value, sizes: dict[int, Size], coordinates: str) -> Value:
+    """Where a size is a count, the run works out the positions and weights."""
+    if coordinates not in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"):
+        raise Undecided
+    y = widened(b, x)
+    for axis, size in sizes.items():
+        if same(size, x.shape[axis]):
+            continue
+        require(size >= 0, f"sizes must not be negative, not {size}")
+        n, m = (b.cast(b.constant(number, INT64), FLOAT32) for number in (x.shape[axis], size))
+        at = positions(b, size, axis, x.rank, FLOAT32)
+        if coordinates == "align_corners":
+            at = at * (n - 1) / b.map("max", m - 1, 1)
+        else:
+            at = at * n / m if coordinates == "asymmetric" else (at + 0.5) * n / m - 0.5
+        at = b.map("min", b.map("max", at, 0), n - 1)
+        at = b.map("where", m > 1, at, 0) if coordinates == "pytorch_half_pixel" else at
+        first = b.map("floor", at)
+        near, far = (b.apply(Gather(axis), y, b.cast(i, INT64)) for i in (first, b.map("min", first + 1, n - 1)))
+        y = near + (far - near) * b.cast(at - first, y.dtype)
+    return b.cast(y, x.dtype)
 
 
 def _crop_and_resize(b: Tracer, op: Resize, x: Value, targets: Targets, roi: Value | None, fill: float) -> Value:

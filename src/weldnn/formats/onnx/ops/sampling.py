@@ -1,6 +1,6 @@
 """Reading a tensor at coordinates that another one holds: GridSample, DeformConv and RoiAlign.
 
-Each is one gather of all the taps, and a weighted sum of them.
+The first two are one gather of all the taps, and a weighted sum of them.
 """
 
 import math
@@ -9,14 +9,16 @@ from typing import Literal
 
 import numpy as np
 
-from weldnn.formats.onnx.ops.common import along, as_float, number, positions, unstack, widened
+from weldnn.formats.onnx.ops.common import along, unstack, widened
 from weldnn.formats.onnx.ops.windows import check_kernel, pad_pairs
 from weldnn.formats.onnx.table import Ints, converts
 from weldnn.graph.activations import clip
 from weldnn.graph.core import Value
+from weldnn.graph.counts import may_equal
 from weldnn.graph.ops.index import Gather
+from weldnn.graph.ops.regions import RoiAlign
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import INT64, require
+from weldnn.graph.types import FLOAT32, INT64, require
 from weldnn.graph.window import Window
 
 _CUBIC_A = -0.75
@@ -123,26 +125,6 @@ def deform_conv(
     return b.conv(b.reshape(seen, (batch, channels * window.taps, *output)), filters, bias, groups=group)
 
 
-def _bin_taps(
-    b: Tracer, start: Value, extent: Value, bins: int, ratio: int, n: int, axis: int
-) -> tuple[Value, Value, Value, Value]:
-    """One axis of RoiAlign, among the axes (region, row, column, row tap, column tap, channel).
-
-    Gives each tap's position and weight, whether its region uses it, and each region's number of samples in a bin.
-    """
-    size = extent / bins
-    count = b.constant(ratio, size.dtype) if ratio > 0 else b.map("ceil", size)
-    most = ratio if ratio > 0 else int(number(b, b.cast(b.map("max", b.reduce(count, "max"), 1), INT64)))
-    require(0 < most <= 1 << 16, "a region's size is not finite, or is far larger than the input")
-    tap = np.arange(2 * most)
-    sample, side = (along(b, b.constant(part, size.dtype), axis + 2, 6) for part in (tap // 2, tap % 2))
-    at = start + positions(b, bins, axis, 6, size.dtype) * size + (sample + 0.5) * size / b.map("max", count, 1)
-    nearest = clip(at, 0, n - 1)
-    cells = b.map("floor", nearest) + side
-    weight = b.map("where", b.map("bit_and", at >= -1, at <= n), 1 - b.map("abs", nearest - cells), 0)
-    return _index(b, cells, n), weight, sample < count, b.map("max", count, 0)
-
-
 @converts("RoiAlign")
 def roi_align(
     b: Tracer,
@@ -158,23 +140,10 @@ def roi_align(
     spatial_scale: float = 1.0,
     opset: int,
 ) -> Value:
-    fits = x.rank == 4 and pictures.rank == 1 and rois.shape == (*pictures.shape, 4)
+    fits = x.rank == 4 and pictures.rank == 1 and may_equal(rois.shape, (*pictures.shape, 4))
     require(fits, "it takes pictures (N, C, H, W), regions (R, 4) and each region's picture (R)")
     require(min(output_height, output_width) > 0, "the output's size must be positive")
     centred = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else opset >= 16
-    corners = [along(b, c * spatial_scale - 0.5 * centred, 0, 6) for c in unstack(b, as_float(b, rois), 1)]
-    index, taps = along(b, b.cast(pictures, INT64), 0, 6), []
-    for axis, bins, (start, end) in (1, output_height, corners[1::2]), (2, output_width, corners[::2]):
-        extent = end - start if centred else b.map("max", end - start, 1)
-        cells, *rest = _bin_taps(b, start, extent, bins, sampling_ratio, x.shape[axis + 1], axis)
-        index = index * x.shape[axis + 1] + cells
-        taps.append(rest)
-    (row_weight, row_used, rows), (column_weight, column_used, columns) = taps
-    pixels = b.reshape(b.transpose(x, (0, 2, 3, 1)), (x.shape[0] * math.prod(x.shape[2:]), 1, 1, 1, 1, x.shape[1]))
-    weighted = b.cast(b.apply(Gather(0), pixels, index), rows.dtype) * (row_weight * column_weight)
-    used, samples = b.map("bit_and", row_used, column_used), rows * columns
-    if mode == "avg":
-        y = b.reduce(b.map("where", used, weighted, 0), "sum", (3, 4)) / b.map("max", samples, 1)
-    else:  # The standard takes the largest weighted tap, not the largest sample.
-        y = b.map("where", samples > 0, b.reduce(b.map("where", used, weighted, -math.inf), "max", (3, 4)), 0)
-    return b.transpose(b.reshape(b.cast(y, x.dtype), (*y.shape[:3], x.shape[1])), (0, 3, 1, 2))
+    op = RoiAlign((output_height, output_width), spatial_scale, max(sampling_ratio, 0), centred, mode == "max")
+    rows = b.concat([b.reshape(b.cast(pictures, FLOAT32), (*pictures.shape, 1)), b.cast(rois, FLOAT32)], 1)
+    return b.apply(op, x, rows)

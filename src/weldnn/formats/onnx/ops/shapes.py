@@ -1,13 +1,15 @@
 """Operators that make, measure or rearrange tensors."""
 
+import itertools
 import math
 from typing import Literal
 
 import numpy as np
 
-from weldnn.formats.onnx.ops.common import broadcast_to, full, integers, number, positions
+from weldnn.formats.onnx.ops.common import broadcast_to, full, integers, number, positions, sizes_in
 from weldnn.formats.onnx.table import ANY_NUMBER, Ints, converts
 from weldnn.graph.core import Value
+from weldnn.graph.counts import Size, counts_in, maximum, may_equal, same
 from weldnn.graph.ops.shape import Expand
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import BOOL, FLOAT32, INT64, Array, DType, normalize_axes, normalize_axis, require
@@ -25,9 +27,9 @@ def shape_of(b: Tracer, x: Value, *, start: int = 0, end: int | None = None) -> 
     return b.constant(x.shape[start:end], INT64)
 
 
-def _sizes(b: Tracer, shape: Value) -> list[int]:
-    sizes = integers(b, shape)
-    require(min(sizes, default=0) >= 0, f"{sizes} has a negative size")
+def _sizes(b: Tracer, shape: Value) -> list[Size]:
+    sizes = sizes_in(b, shape)
+    require(all(n >= 0 for n in sizes), f"{sizes} has a negative size")
     return sizes
 
 
@@ -40,6 +42,10 @@ def constant_of_shape(b: Tracer, shape: Value, *, value: Array | None = None) ->
 
 @converts("Range")
 def number_range(b: Tracer, start: Value, limit: Value, delta: Value, *, stash_type: DType = FLOAT32) -> Value:
+    if start.dtype == INT64 and start.type.size == limit.type.size == 1 and (step := number(b, delta)) > 0:
+        (first,), (end,) = sizes_in(b, start), sizes_in(b, limit)
+        if counts_in((first, end)):
+            return positions(b, (maximum(end - first, 0) + step - 1) // step) * step + first
     first, end, step = (number(b, value) for value in (start, limit, delta))
     require(step != 0, "delta must not be 0")
     count = math.ceil((end - first) / step) if start.dtype.kind == "f" else -((first - end) // step)
@@ -66,16 +72,15 @@ def _diagonals(b: Tracer, x: Value) -> Value:
 
 @converts("Reshape")
 def reshape(b: Tracer, x: Value, shape: Value, *, allowzero: bool = False) -> Value:
-    sizes = integers(b, shape)
+    sizes = sizes_in(b, shape)
     if allowzero:
         return b.reshape(x, sizes)
-    require(0 not in sizes[x.rank :], f"{sizes} copies a size from beyond the input's {x.rank} axes")
-    if x.type.size == 0 and sizes.count(-1) == 1:  # An empty batch: find the missing size from the other axes.
-        copied = [axis for axis, n in enumerate(sizes) if n == 0]
+    copied = [axis for axis, n in enumerate(sizes) if same(n, 0)]
+    require(max(copied, default=-1) < x.rank, f"{sizes} copies a size from beyond the input's {x.rank} axes")
+    if same(x.type.size, 0) and sizes.count(-1) == 1:  # An empty batch: find the missing size from the other axes.
         rest = math.prod(n for axis, n in enumerate(x.shape) if axis not in copied)
         sizes[sizes.index(-1)] = rest // -math.prod(filter(None, sizes))
-        return b.reshape(x, [x.shape[axis] if axis in copied else n for axis, n in enumerate(sizes)])
-    return b.reshape(x, [n or x.shape[axis] for axis, n in enumerate(sizes)])
+    return b.reshape(x, [x.shape[axis] if axis in copied else n for axis, n in enumerate(sizes)])
 
 
 @converts("Flatten")
@@ -116,7 +121,7 @@ def tile(b: Tracer, x: Value, repeats: Value) -> Value:
     require(len(counts) == x.rank, f"{len(counts)} repeats for a tensor of rank {x.rank}")
     apart, tiled, merged = list[int](), list[int](), list[int]()
     for count, n in zip(counts, x.shape, strict=True):
-        needs_axis = count != 1 and n != 1
+        needs_axis = not same(count, 1) and not same(n, 1)
         apart += [1, n] if needs_axis else [n]
         tiled += [count, n] if needs_axis else [count * n]
         merged.append(count * n)
@@ -125,7 +130,8 @@ def tile(b: Tracer, x: Value, repeats: Value) -> Value:
 
 @converts("Concat")
 def concat(b: Tracer, *inputs: Value, axis: int) -> Value:
-    return b.concat([x for x in inputs if x.shape != (0,) and x.shape[axis:][:1] != (0,)] or inputs[:1], axis)
+    lengths = (x.shape if x.rank == 1 else x.shape[axis:][:1] for x in inputs)
+    return b.concat([x for x, n in zip(inputs, lengths, strict=True) if not (n and same(n[0], 0))] or inputs[:1], axis)
 
 
 @converts("Split", outputs=ANY_NUMBER, promoted=("split",))
@@ -133,23 +139,33 @@ def split(
     b: Tracer, x: Value, sizes: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> tuple[Value, ...]:
     if num_outputs is None:
-        return b.split(x, integers(b, sizes) or outputs, axis)
+        return split_into(b, x, parts, axis) if (parts := sizes_in(b, sizes)) else b.split(x, outputs, axis)
     require(not integers(b, sizes), "it takes either split or num_outputs")
     require(num_outputs == outputs, f"num_outputs is {num_outputs}, and the node has {outputs}")
     size = -(-x.shape[normalize_axis(axis, x.rank)] // outputs)
     return tuple(b.slice(x, axis, part * size, (part + 1) * size) for part in range(outputs))
 
 
+def split_into(b: Tracer, x: Value, parts: list[Size], axis: int) -> tuple[Value, ...]:
+    total = x.shape[normalize_axis(axis, x.rank)]
+    fits = may_equal([sum(parts)], [total]) and all(n >= 0 for n in parts)
+    require(fits, f"cannot split {total} elements into {tuple(parts)} parts")
+    return tuple(b.slice(x, axis, *ends) for ends in itertools.pairwise(itertools.accumulate(parts, initial=0)))
+
+
 @converts("Slice", promoted=("starts", "ends", "axes"))
 def slices(
     b: Tracer, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    first, last = integers(b, starts), integers(b, ends)
+    first, last = sizes_in(b, starts), sizes_in(b, ends)
     chosen, strides = integers(b, axes) or range(len(first)), integers(b, steps) or [1] * len(first)
     require(len(first) == len(last) == len(chosen) == len(strides), "starts, ends, axes and steps differ in length")
     normalize_axes(chosen, x.rank)
     for axis, start, end, step in zip(chosen, first, last, strides, strict=True):
         require(step != 0, "a step must not be 0")
+        if step > 0 and counts_in((x.shape[axis], start, end)):
+            x = b.slice(x, axis, start, end, step)
+            continue
         picks = range(x.shape[axis])[max(start, -x.shape[axis]) : None if end in _TO_THE_END else end : step]
         x = take_range(b, x, axis, picks)
     return x
@@ -173,7 +189,7 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Value:
-    amounts, chosen = integers(b, pads), range(x.rank) if axes is None else integers(b, axes)
+    amounts, chosen = sizes_in(b, pads), range(x.rank) if axes is None else integers(b, axes)
     require(len(amounts) == 2 * len(chosen), f"pads has {len(amounts)} entries for {len(chosen)} axes")
     pairs = [(0, 0)] * x.rank
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):

@@ -1,0 +1,107 @@
+"""The steps from pictures to results. A pipeline takes them in turn, and a job runs each in a thread of its own."""
+
+import functools
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from weldnn.errors import InputError
+from weldnn.graph.ops.preprocessing import Preprocessing
+from weldnn.net.network import Net, start
+from weldnn.pictures.jpeg import Jpeg
+from weldnn.pictures.sources import CORES, GpuPictures, Item, count_of, items_of
+from weldnn.pictures.views import NOTHING, Placed, View, table_of, views_of
+
+if TYPE_CHECKING:
+    from weldnn.pictures.placing import Placer
+    from weldnn.runtime.gpu import Gpu
+
+TABLE = "pictures"
+_DECODED_AT_ONCE = 256
+"""JPEG files, whatever the network's batch."""
+_HOST_GROUP_BYTES = 512 << 20
+
+
+class Runner:
+    def __init__(
+        self, net: Net, gpu: "Gpu | None", batch: int, settings: Preprocessing, decodes: bool, results: Any
+    ) -> None:
+        """With `decodes` the GPU decodes what it can. `results` is the pipeline's method that reads the outputs."""
+        self.net, self.gpu, self.batch, self.decodes = net, gpu, batch, decodes
+        self._settings, self._results = settings, weakref.WeakMethod[Any](results)
+        self._threads = ThreadPoolExecutor(CORES, "weldnn-decode")
+        self._placer: Placer | None = None
+        if gpu:
+            from weldnn.pictures import placing
+
+            self._placer = placing.Placer(gpu, self._threads, decodes)
+
+    def read(self, pictures: Iterable[Any], decoded: bool = False, alone: bool = False) -> Generator[Item, None, None]:
+        """With `decoded`, every file becomes an array."""
+        return items_of(pictures, None if alone else self._threads, bool(self.gpu) and not decoded)
+
+    def grouped(self, things: Iterable[Any], item_of: Callable[[Any], Any] = lambda item: item) -> Iterator[list[Any]]:
+        """In groups that are placed together: whole batches, unless those would take too much memory."""
+        group, count, nbytes = [], 0, 0
+        most = self._placer.group_bytes if self._placer else _HOST_GROUP_BYTES
+        for thing in things:
+            group.append(thing)
+            if type(item := item_of(thing)) is Jpeg:
+                count, nbytes = count + 1, nbytes + item.nbytes
+                full = count >= _DECODED_AT_ONCE and not count % self.batch
+            elif item is not None:
+                count, nbytes = count + count_of(item), nbytes + getattr(item, "nbytes", 0)
+                full = not count % self.batch
+            if item is not None and (full or nbytes >= most):
+                yield group
+                group, count, nbytes = [], 0, 0
+        if group:
+            yield group
+
+    def place(self, items: Sequence[Any], steady: bool = False) -> Placed:
+        """A last, smaller batch is filled up to a power of two, so that there are few plans; with `steady`, to a whole
+        batch, so that there is one, and a picture's result does not depend on its place."""
+        count = sum(map(count_of, items))
+        if left := count % self.batch:
+            count += (self.batch if steady else min(self.batch, 1 << (left - 1).bit_length())) - left if self.gpu else 0
+        table = functools.partial(table_of, rows=count, settings=self._settings)
+        if self._placer:
+            return self._placer.place(items, table, count)
+        views, faults = list[View](), dict[int, InputError]()
+        for item in items:
+            if isinstance(item, GpuPictures):
+                raise InputError("a picture is on a GPU, but the network is not")
+            if isinstance(item, InputError):
+                faults[len(views)] = item
+            views += [NOTHING] if isinstance(item, InputError) else views_of(item.ctypes.data, item.shape, item.strides)
+        return Placed(rows := table(views), len(views), faults, rows, items)
+
+    def start(self, placed: Placed) -> Callable[[], list[Any]]:
+        """Begins the runs, and gives the function that finishes them: with a result or an error for each picture."""
+        firsts = range(0, placed.pictures, self.batch) if len(placed.faults) < placed.pictures else ()
+        runs = [(first, start(self.net, {TABLE: _rows(placed.on_device, first, self.batch)})) for first in firsts]
+        table, faults, results = placed.table[: placed.pictures], placed.faults, self._results()
+        assert results
+
+        def finish() -> list[Any]:
+            found = [one for first, run in runs for one in results(run(), table[first : first + self.batch])]
+            return [faults.get(row) or found[row] for row in range(len(table))] if faults else found
+
+        return finish
+
+    def close(self) -> None:
+        self.net.close()
+        if self._placer:
+            self._placer.close()
+        self._threads.shutdown(cancel_futures=True)
+
+
+def _rows(table: Any, first: int, most: int) -> Any:
+    if isinstance(table, np.ndarray):
+        return table[first : first + most]
+    from weldnn.runtime.arrays import rows
+
+    return rows(table, first, min(most, table.shape[0] - first))
