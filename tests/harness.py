@@ -59,10 +59,10 @@ class Case:
     def lower(self, precision="fp32", target=None):
         return planner.lower(self.graph, Options(precision), target or Target())
 
-    def plan(self, precision="fp32"):
-        """The untuned plan for an H100."""
-        lowered = self.lower(precision)
-        return planner.assemble(lowered, planner.untuned(lowered, Target())).plan
+    def plan(self, precision="fp32", target=None):
+        """The untuned plan, by default for an H100."""
+        lowered = self.lower(precision, target)
+        return planner.assemble(lowered, planner.untuned(lowered, target or Target())).plan
 
     def kernels(self, precision="fp32"):
         return [launch.kernel.name for launch in self.plan(precision).launches]

@@ -11,6 +11,7 @@ import triton
 import weldnn.kernels
 from tests.harness import Case
 from tests.kernels.test_families import ALONE
+from tests.kernels.test_recurrent import Layer
 from weldnn.compiler import planner
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.elements import FP16
@@ -47,6 +48,7 @@ SAMPLES = {
     "arg_extreme": ("arg_extreme", ALONE["argmin of integers"], "fp32", None),
     "moments": ("moments", lambda t: t.mvn(t.x(1, 2, 300, 300)), "fp32", None),
     "two_pass_norm": ("two_pass_norm", lambda t: t.mvn(t.x(4, 64, 64, 64)), "fp32", None),
+    "recurrent": ("recurrent", Layer("LSTM", 96), "fp16", None),
     "resample": ("resample", ALONE["constant padding"], "fp32", None),
     "rowwise": ("rowwise", ALONE["softmax"], "fp32", None),
     "unpool_windows": ("unpool_windows", ALONE["unpool any indices"], "fp32", None),
@@ -64,7 +66,7 @@ def compile_all(kernels, arch):
 def ptx(sample, arch):
     name, draw, precision, config = SAMPLES[sample]
     target = Target(arch, shared_memory=SHARED_MEMORY[arch])
-    lowered = Case(draw).lower(precision, target)
+    lowered = (draw if isinstance(draw, Case) else Case(draw)).lower(precision, target)
     choices = planner.untuned(lowered, target)
     plan = planner.assemble(lowered, [*choices[:-1], Choice(config) if config else choices[-1]]).plan
     compiled = compile_all([kernel for kernel in plan.kernels if kernel.name == name], arch)

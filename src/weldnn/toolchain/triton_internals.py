@@ -195,7 +195,8 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
             module = module.replace("cp.async.cg.", "cp.async.ca.")
         outputs[name] = module
     # The assembler may spill to fit one more program on an SM. That stays only on sm_90, where it was timed.
-    if arch != 90 and resources(outputs["cubin"]).get("STACK"):
+    # A recurrent layer has fewer programs than there are SMs, so it never gains.
+    if (arch != 90 or kernel.name == "recurrent") and resources(outputs["cubin"]).get("STACK"):
         outputs["cubin"] = stages["cubin"](outputs["ptx"].replace(".reqntid", ".minnctapersm 1\n.reqntid"), metadata)
     return outputs, metadata
 

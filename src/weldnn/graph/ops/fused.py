@@ -13,6 +13,7 @@ from weldnn.graph.op import Op, Primitive, as_tuple
 from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
+from weldnn.graph.ops.recurrent import Recurrent
 from weldnn.graph.ops.reduce import Normalize
 from weldnn.graph.types import FLOAT32, Array, TensorType
 
@@ -80,7 +81,7 @@ class ConvSum(Primitive):
         return f"{self.first} + {self.second}"
 
 
-PRODUCTS = (Conv, ConvTranspose, ConvSum, MatMul, Attention)
+PRODUCTS = (Conv, ConvTranspose, ConvSum, MatMul, Attention, Recurrent)
 """The operators that run on the tensor cores."""
 
 
