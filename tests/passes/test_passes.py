@@ -1,5 +1,7 @@
 """Each rewrite fires where it should, keeps the result, and leaves alone what only looks like its case."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -126,11 +128,12 @@ def apply(name, case):
     """The rewritten graph, and whether the rule fired."""
     fired = []
 
+    @functools.wraps(RULES[name])
     def watched(*arguments):
         fired.append(RULES[name](*arguments))
         return fired[-1]
 
-    return rewrite(mark_half_range(case.graph), [watched]), any(result is not None for result in fired)
+    return rewrite(mark_half_range(case.graph).copied(), (watched,)), any(result is not None for result in fired)
 
 
 def test_every_rule_has_a_case():

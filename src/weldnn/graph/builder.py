@@ -28,6 +28,8 @@ R = TypeVar("R")
 MAX_NODES = 200_000
 """In a graph as it is read, and once its composites are expanded."""
 
+_map = functools.cache(pointwise.Map)
+
 
 def _checked(method: Callable[P, R]) -> Callable[P, R]:
     """Turns a reason into an error that names the builder's method."""
@@ -146,12 +148,14 @@ class Builder:
     @_checked
     def map(self, function: str, *operands: Operand) -> Value:
         """A scalar function such as "exp", "max" or "where", with broadcasting. Numbers take the tensors' type."""
+        if set(map(type, operands)) == {Value}:
+            return self.apply_many(_map(function), operands, 1)[0]
         values = [x if isinstance(x, int | float | np.number) else self._value(x) for x in operands]
         tensors = [x for x in values[function == "where" :] if isinstance(x, Value)]
         if tensors:
             numbers = (x.item() if isinstance(x, np.number) else x for x in values)
             values = [x if isinstance(x, Value) else self.apply(pointwise.Literal(x), tensors[0]) for x in numbers]
-        return self.apply(pointwise.Map(function), *values)
+        return self.apply(_map(function), *values)
 
     def cast(self, x: Operand, dtype: DTypeLike) -> Value:
         return self.apply(pointwise.Cast(np.dtype(dtype)), x)
@@ -348,9 +352,10 @@ class Builder:
         return Value(self, "", constant.type, constant)
 
     def _append(self, op: Op, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        check_node_count(len(self._graph.nodes) + 1, self._origin or "the graph")
-        names = self._names or (f"{type(op).__name__.lower()}_{len(self._graph.nodes)}",)
-        self._graph.nodes.append(Node(op, inputs, outputs, names, self._origin))
+        nodes = self._graph.nodes
+        check_node_count(len(nodes) + 1, self._origin or "the graph")
+        names = self._names or (f"{type(op).__name__.lower()}_{len(nodes)}",)
+        nodes.append(Node(op, inputs, outputs, names, self._origin))
         return outputs
 
     def _value(self, x: Operand) -> Value:
@@ -361,7 +366,9 @@ class Builder:
         return x
 
     def _values(self, inputs: Iterable[Operand | None]) -> tuple[Any, ...]:
-        return tuple(None if x is None else self._value(x) for x in inputs)
+        return tuple(
+            [x if x is None or (type(x) is Value and x._builder() is self) else self._value(x) for x in inputs]
+        )
 
 
 def check_node_count(count: int, where: str) -> None:
@@ -371,7 +378,7 @@ def check_node_count(count: int, where: str) -> None:
 
 
 def _ints(numbers: Iterable[int], what: str) -> tuple[int, ...]:
-    return tuple(whole(n, f"each of {what}") for n in several(numbers, what))
+    return tuple([n if type(n) is int else whole(n, f"each of {what}") for n in several(numbers, what)])
 
 
 def _reals(numbers: Iterable[float], what: str) -> tuple[float, ...]:

@@ -10,7 +10,8 @@ import functools
 import hashlib
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,20 +22,32 @@ SMALL = 4096
 """Constants of at most this many elements are folded at once and keyed by content."""
 
 
+Recipe = tuple[Primitive, Sequence["Constant"], int]
+"""An operator, its inputs, and which of its results."""
+
+
 def _digest(*parts: bytes) -> str:
     return hashlib.blake2b(b"|".join(parts), digest_size=16).hexdigest()
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=4096)
 def _peaks_by_axis(key: str) -> dict[int | None, Array]:
-    """What is known of a large constant's magnitudes, so that a new input shape need not fold and read it again."""
+    """What is known of a constant's magnitudes, so that a new input shape need not fold and read it again."""
     return {}
 
 
+@functools.lru_cache(maxsize=4096)
+def remembered(*cause: Hashable) -> list[Any]:
+    """A place for what follows from some constants, whose keys are part of the cause. It is empty at first.
+
+    Only plain data and small arrays go there, so that no model's weights outlive it.
+    """
+    return []
+
+
 class Constant:
-    def __init__(self, type: TensorType, key: str, array: Array | None = None) -> None:
-        self.type, self.key, self._array = type, key, array
-        self._recipe: tuple[Primitive, Sequence[Constant], int] | None = None
+    def __init__(self, type: TensorType, key: str, array: Array | None = None, recipe: Recipe | None = None) -> None:
+        self.type, self.key, self._array, self._recipe = type, key, array, recipe
 
     @classmethod
     def of(cls, array: Array, *, by_content: bool = True) -> Constant:
@@ -48,12 +61,17 @@ class Constant:
     def fold(cls, op: Primitive, inputs: Sequence[Constant], types: Sequence[TensorType]) -> list[Constant]:
         results = []
         for index, type in enumerate(types):
-            result = cls(type, _digest(f"{op!r} {index}".encode(), *(c.key.encode() for c in inputs)))
-            result._recipe = op, inputs, index
+            key = _digest(f"{op!r} {index}".encode(), *(c.key.encode() for c in inputs))
+            results.append(result := cls(type, key, recipe=(op, inputs, index)))
             if type.size <= SMALL and all(c.type.size <= SMALL and c._array is not None for c in inputs):
                 result._compute()
-            results.append(result)
         return results
+
+    @property
+    def record(self) -> tuple[TensorType, str, Array | None]:
+        """What may be `remembered` of it: the arguments that make it again, without the array of a large one."""
+        is_small = self.type.size <= SMALL  # It is copied, since a view would hold all of a file's bytes.
+        return self.type, self.key, self._array.copy() if is_small and self._array is not None else None
 
     @property
     def array(self) -> Array:
@@ -69,7 +87,7 @@ class Constant:
 
     def peaks(self, axis: int | None) -> Array:
         """The largest magnitude at each position along an axis, or of all. NaN counts as infinite."""
-        known = _peaks_by_axis(self.key) if self.type.size > SMALL else {}
+        known = _peaks_by_axis(self.key)
         if axis not in known:
             shape = (1, 1) if axis is None else (math.prod(self.type.shape[:axis]), self.type.shape[axis])
             sizes = np.abs(self.array, dtype=np.promote_types(self.type.dtype, FLOAT32))
@@ -78,9 +96,9 @@ class Constant:
             known[axis] = np.where(np.isnan(peaks), np.inf, peaks)
         return known[axis]
 
-    @functools.cached_property
+    @property
     def peak(self) -> float:
-        return float(self.peaks(None)[0])
+        return float(self.peaks(None).item())
 
     def _compute(self) -> None:
         if recipe := self._recipe:

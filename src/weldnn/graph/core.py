@@ -11,16 +11,21 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from weldnn.errors import ModelError
 from weldnn.graph.constant import Constant
 from weldnn.graph.elements import Element
 from weldnn.graph.op import Op
-from weldnn.graph.types import DType, Shape, TensorSpec, TensorType
+from weldnn.graph.types import TensorSpec, TensorType
 
 if TYPE_CHECKING:
     from weldnn.graph.builder import Builder, Operand
+
+
+_TYPED = ("type", "shape", "dtype")
+"""What only a concrete graph's values have."""
 
 
 def _nothing() -> None:
@@ -33,13 +38,15 @@ class Value:
     It holds its node and its builder weakly, so a graph is no cycle, and its weights are freed as soon as it goes.
     """
 
-    __slots__ = ("_builder", "_node", "_type", "constant", "element", "fits_half", "name")
+    __slots__ = ("_builder", "_node", "_type", "constant", "dtype", "element", "fits_half", "name", "shape", "type")
     __array_ufunc__ = None  # Makes `array * value` come here.
 
     def __init__(
         self, builder: Builder | None, name: str = "", type: TensorType | None = None, constant: Constant | None = None
     ) -> None:
         self.name, self._type, self.constant = name, type, constant
+        if type:  # Planning reads these too often for them to be properties.
+            self.type, self.shape, self.dtype = type, type.shape, type.dtype
         self._builder: Callable[[], Any] = weakref.ref(builder) if builder else _nothing
         self._node: Callable[[], Node | None] = _nothing
         self.fits_half = False
@@ -47,8 +54,16 @@ class Value:
         self.element: Element | None = None
         """What it is stored as, if not as its own type. `passes/precision.py` chooses."""
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _TYPED:
+                raise AttributeError(f"'Value' object has no attribute {name!r}")
+            raise TypeError(f"{self.name or 'this value'} has no shape yet: shapes are free until the graph is loaded")
+
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, {slot: getattr(self, slot) for slot in self.__slots__} | {"_builder": _nothing, "_node": _nothing}
+        slots = (slot for slot in self.__slots__ if self._type or slot not in _TYPED)
+        return None, {slot: getattr(self, slot) for slot in slots} | {"_builder": _nothing, "_node": _nothing}
 
     @property
     def node(self) -> Node | None:
@@ -61,22 +76,8 @@ class Value:
         return builder
 
     @property
-    def type(self) -> TensorType:
-        if self._type is None:
-            raise TypeError(f"{self.name or 'this value'} has no shape yet: shapes are free until the graph is loaded")
-        return self._type
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
     def rank(self) -> int:
-        return self.type.rank
+        return len(self.shape)
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self._type or 'free'}>"
@@ -186,6 +187,21 @@ class Graph:
                 needed.update(node.inputs)
                 nodes.append(node)
         return replace(self, nodes=nodes[::-1])
+
+    def copied(self) -> Graph:
+        """A concrete graph with nodes and values of its own, for the passes, which work in place."""
+        copies = {}
+        for value in chain(self.inputs.values(), self.outputs.values(), *[n.inputs + n.outputs for n in self.nodes]):
+            if value not in copies:
+                copy = copies[value] = Value(None, value.name, value.type, value.constant)
+                copy.fits_half = value.fits_half
+        own = copies.__getitem__
+        nodes = [Node(n.op, (*map(own, n.inputs),), (*map(own, n.outputs),), n.names, n.origin) for n in self.nodes]
+        inputs, outputs, tensors = (
+            {name: copies[value] for name, value in named.items() if value in copies}
+            for named in (self.inputs, self.outputs, self.tensors)
+        )
+        return replace(self, inputs=inputs, nodes=nodes, outputs=outputs, tensors=tensors)
 
     def users(self) -> dict[Value, list[Node | None]]:
         """Each value's readers, once for every time they read it. None stands for being an output."""

@@ -57,4 +57,4 @@ class Composite(Op):
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
     """The results of `infer`, `reference` or `expand`, where one may stand alone."""
-    return tuple(results) if isinstance(results, tuple | list) else (results,)
+    return tuple(results) if isinstance(results, (tuple, list)) else (results,)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from weldnn.errors import ModelError
 from weldnn.graph.builder import Builder, Operand
-from weldnn.graph.constant import Constant
+from weldnn.graph.constant import Constant, remembered
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Composite, Op, Primitive, as_tuple
 from weldnn.graph.ops.pointwise import Cast
@@ -19,6 +20,9 @@ from weldnn.graph.types import Array, Shape, TensorSpec, TensorType, Unsupported
 
 MAX_ELEMENTS = 1 << 36
 """No tensor may have more. It is far above any GPU's memory, and stops a damaged file from asking for it."""
+
+
+_constant_of, _key_of = attrgetter("constant"), attrgetter("constant.key")
 
 
 class DataDependentShape(Exception):
@@ -61,21 +65,44 @@ class Tracer(Builder):
             return as_tuple(op.expand(self, *values))
         assert isinstance(op, Primitive)
         require(None not in values, "an input is missing")
-        op = op.bind([value.type for value in values])
-        types = as_tuple(op.infer(*(value.type for value in values)))
-        if too_large := [type for type in types if type.size > MAX_ELEMENTS]:
-            raise Unsupported(f"a result of {too_large[0]} is over the limit of {MAX_ELEMENTS} elements")
-        for type in types:
-            require_rank(type.rank)
+        if all(map(_constant_of, values)):
+            return self._fold(op, values)
+        op, types = _infer(op, values)
         if _changes_nothing(op, values):
             return values
-        if all(value.constant for value in values):
-            return tuple(map(self.wrap, Constant.fold(op, [value.constant for value in values], types)))
-        if all(type.size == 0 for type in types):
+        if 0 in types[0].shape and all(type.size == 0 for type in types):
             return tuple(self.constant(np.empty(type.shape, type.dtype), type.dtype) for type in types)
         if isinstance(op, Reshape) and values[0].node and isinstance(values[0].node.op, Reshape):
             return self.apply_many(op, values[0].node.inputs, 1)
-        return self._append(op, values, tuple(Value(self, "", type) for type in types))
+        return self._append(op, values, tuple([Value(self, "", type) for type in types]))
+
+    def _fold(self, op: Primitive, values: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Each input shape folds the same constants, so the outcome is remembered."""
+        constants = [*map(_constant_of, values)]
+        if not (known := remembered(op, *map(_key_of, values))):
+            op, types = _infer(op, values)
+            results = [] if _changes_nothing(op, values) else Constant.fold(op, constants, types)
+            known[:] = op, [result.record for result in results]
+        op, records = known
+        folded = []
+        for index, (type, key, array) in enumerate(records):
+            recipe = (op, constants, index) if array is None else None
+            folded.append(Value(self, "", type, Constant(type, key, array, recipe)))
+        return tuple(folded) or values
+
+    def once(
+        self, function: Callable[..., Sequence[Value]], inputs: Sequence[Value | None], *options: Hashable
+    ) -> Sequence[Value]:
+        """`function(self, *inputs, *options)`. If it folds to small constants, a later input shape skips its steps."""
+        if not all(value.constant for value in inputs if value):
+            return function(self, *inputs, *options)
+        if known := remembered(function, options, *[value and _key_of(value) for value in inputs]):
+            return [self.wrap(Constant(*record)) for record in known]
+        results = function(self, *inputs, *options)
+        records = [value.constant.record for value in results if value.constant]
+        if len(records) == len(results) and all(array is not None for _, _, array in records):
+            known[:] = records
+        return results
 
     def repeat(self, node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
         """Applies another graph's node to values of this one."""
@@ -83,14 +110,29 @@ class Tracer(Builder):
         if typed and not all(value and value.constant for value in inputs):  # Nothing is left to work out.
             self._names, self._origin = node.names, node.origin
             return self._append(node.op, self._values(inputs), tuple(Value(self, "", old.type) for old in node.outputs))
+        outer, self._names, self._origin = (self._names, self._origin), node.names, node.origin
         try:
-            with self.layer(*node.names, origin=node.origin):
-                outputs = self.apply_many(node.op, inputs, len(node.outputs))
-            require(len(outputs) >= len(node.outputs), f"it gives {len(outputs)} outputs, not {len(node.outputs)}")
+            outputs = self.apply_many(node.op, inputs, len(node.outputs))
+            if len(outputs) < len(node.outputs):
+                raise Unsupported(f"it gives {len(outputs)} outputs, not {len(node.outputs)}")
         except Unsupported as reason:
             types = ", ".join(str(value.type) for value in inputs if value)
             raise ModelError(f"{node.describe()}{' on ' + types if types else ''}: {reason}") from None
+        finally:
+            self._names, self._origin = outer
         return outputs[: len(node.outputs)]
+
+
+def _infer(op: Primitive, inputs: tuple[Value, ...]) -> tuple[Primitive, tuple[TensorType, ...]]:
+    """The bound operator, and the types of its results."""
+    given = [value.type for value in inputs]
+    op = op.bind(given)
+    types = as_tuple(op.infer(*given))
+    for type in types:
+        if type.size > MAX_ELEMENTS:
+            raise Unsupported(f"a result of {type} is over the limit of {MAX_ELEMENTS} elements")
+        require_rank(len(type.shape))
+    return op, types
 
 
 def _changes_nothing(op: Primitive, inputs: tuple[Value, ...]) -> bool:
@@ -120,8 +162,8 @@ class Copy(dict[Value | None, Value]):
             return None
         if value.constant is None:
             raise KeyError(value)
-        self[value] = self.tracer.wrap(value.constant)
-        return self[value]
+        copy = self[value] = self.tracer.wrap(value.constant)
+        return copy
 
     def has(self, value: Value | None) -> bool:
         return value is None or value.constant is not None or value in self

@@ -1,5 +1,6 @@
 """Tensor types: concrete ones, and the partly free ones that a model declares."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,13 +41,15 @@ def real(value: Any, what: str) -> float:
 
 
 def whole(value: Any, what: str) -> int:
+    if type(value) is int:
+        return value
     if not isinstance(value, int | np.integer) and not real(value, what).is_integer():
         raise Unsupported(f"{what} must be a whole number, not {value!r}")
     return int(value)
 
 
 def several(values: Any, what: str) -> tuple[Any, ...]:
-    if not np.iterable(values):
+    if type(values) is not tuple and not np.iterable(values):
         raise Unsupported(f"{what} must be a sequence, not {values!r}")
     return tuple(values)
 
@@ -65,7 +68,8 @@ def fits_half(peak: float) -> bool:
 
 def normalize_axis(axis: int, rank: int) -> int:
     axis = whole(axis, "an axis")
-    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
+    if not -rank <= axis < rank:
+        raise Unsupported(f"axis {axis} is outside a tensor of rank {rank}")
     return axis % rank
 
 
@@ -83,6 +87,7 @@ def require_rank(rank: int) -> None:
         raise Unsupported(f"a tensor with {rank} axes is over the limit of {MAX_RANK}")
 
 
+@functools.lru_cache(maxsize=1024)
 def broadcast(*shapes: Shape) -> Shape:
     require_rank(max(map(len, shapes), default=0))
     try:

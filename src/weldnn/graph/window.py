@@ -1,5 +1,6 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,12 +27,15 @@ def last_axes(indices: Iterable[int | slice]) -> tuple[Any, ...]:
 
 
 def _integer(value: Any, what: str) -> int:
-    require(isinstance(value, int | np.integer), f"{what} must be whole numbers, not {value!r}")
+    if not isinstance(value, (int, np.integer)):
+        raise Unsupported(f"{what} must be whole numbers, not {value!r}")
     return int(value)
 
 
 def _sizes(value: Any, what: str) -> Shape:
-    return tuple(_integer(n, what) for n in (value if np.iterable(value) else [value]))
+    if type(value) is int:
+        return (value,)
+    return tuple([n if type(n) is int else _integer(n, what) for n in (value if np.iterable(value) else [value])])
 
 
 def _per_axis(values: tuple[Any, ...], rank: int, what: str) -> tuple[Any, ...]:
@@ -60,15 +64,15 @@ class Window:
         cls, size: Sizes = 1, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1, ceil: bool = False
     ) -> "Window":
         """From arguments as callers write them. Padding is a name, a number, or per axis a number or a pair."""
-        window = cls(_sizes(size, "kernel"), _sizes(stride, "stride"), _sizes(dilation, "dilation"), ceil=ceil)
+        sizes = _sizes(size, "kernel"), _sizes(stride, "stride"), _sizes(dilation, "dilation")
         if isinstance(padding, str):
             name = padding.lower().removesuffix("_upper")
             require(name in _NAMED_PADDINGS, f"padding {padding!r} is none of {', '.join(_NAMED_PADDINGS)}")
-            return replace(window, same="" if name == "valid" else name)
+            return cls(*sizes, same="" if name == "valid" else name, ceil=ceil)
         entries: Any = padding if np.iterable(padding) else [padding]
         sides = [_sizes(entry, "padding") for entry in entries]
-        require(all(len(side) in (1, 2) for side in sides), "an axis's padding is a number or a (before, after) pair")
-        return replace(window, pads=tuple((side[0], side[-1]) for side in sides))
+        require({1, 2}.issuperset(map(len, sides)), "an axis's padding is a number or a (before, after) pair")
+        return cls(*sizes, tuple([(side[0], side[-1]) for side in sides]), ceil=ceil)
 
     def per_axis(self, rank: int) -> "Window":
         require(1 <= rank <= 3, f"the input must be batch, channels and 1 to 3 spatial axes, not rank {rank + 2}")
@@ -84,9 +88,13 @@ class Window:
             require(min(sizes) > 0, f"{what} must be positive, not {sizes}")
         return window
 
-    def resolve(self, spatial: Shape) -> "Window":
-        """The same window with one explicit entry for each axis of this input."""
-        w = self.per_axis(len(spatial))
+    def resolve(self, spatial: Shape, size: Shape | None = None) -> "Window":
+        """The same window with one explicit entry for each axis of this input and, if it is given, this size."""
+        return self._resolve(spatial if self.same or self.ceil else (0,) * len(spatial), size)
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019  A window is plain data.
+    def _resolve(self, spatial: Shape, size: Shape | None) -> "Window":
+        w = (self if size is None else replace(self, size=size)).per_axis(len(spatial))
         pads, overhang = list(w.pads), list(w.overhang)
         for axis, (n, span, stride) in enumerate(zip(spatial, w.spans, w.strides, strict=True)):
             if w.same:
@@ -101,11 +109,11 @@ class Window:
         require(min(map(min, pads)) >= 0, f"padding must not be negative, not {tuple(pads)}")
         return replace(w, pads=tuple(pads), overhang=tuple(overhang), same="", ceil=False)
 
-    @property
+    @functools.cached_property
     def spans(self) -> Shape:
         return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilations, strict=True))
 
-    @property
+    @functools.cached_property
     def taps(self) -> int:
         return math.prod(self.size)
 
@@ -114,6 +122,7 @@ class Window:
         """Whether the convolution kernel can tell its padding from its input."""
         return sum(self.size) <= MOST_MASKED_TAPS or not any(map(any, self.pads))
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def output(self, spatial: Shape) -> Shape:
         padded = tuple(n + sum(p) + o for n, p, o in zip(spatial, self.pads, self.overhang, strict=True))
         if any(n < span for n, span in zip(padded, self.spans, strict=True)):
@@ -136,6 +145,7 @@ class Window:
             axes = zip(tap, self.dilations, self.strides, output, strict=True)
             yield x[last_axes(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def __str__(self) -> str:
         text = "x".join(map(str, self.size))
         for mark, sizes in ("/", self.strides), (" dilated ", self.dilations):

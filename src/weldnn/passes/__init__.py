@@ -13,8 +13,8 @@ from weldnn.passes.rewrite import rewrite
 
 
 def simplify(graph: Graph) -> Graph:
-    """What every device gains from."""
-    return rewrite(graph, fold.RULES)
+    """What every device gains from. The result is a copy, which later passes may change."""
+    return rewrite(graph.copied(), fold.RULES)
 
 
 def for_kernels(
@@ -34,7 +34,7 @@ def for_kernels(
         "precision": lambda graph: choose_precision(graph, options),
     }
     for name, step in pipeline.items():
-        graph = step(graph)
+        graph = step(graph.copied() if observe else graph)  # The observer may keep what it saw.
         if observe:
             observe(name, graph)
     return graph

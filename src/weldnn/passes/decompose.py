@@ -6,7 +6,6 @@ from typing import TypeVar
 import numpy as np
 
 from weldnn.graph.core import Value
-from weldnn.graph.op import Op
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.fused import Moments
 from weldnn.graph.ops.pointwise import Map
@@ -19,23 +18,22 @@ from weldnn.graph.window import MOST_MASKED_TAPS, Window
 from weldnn.passes.rewrite import Rewriter
 
 T = TypeVar("T")
+_Reading = Conv | ConvTranspose | MatMul | Reduce | Pad | Pool | MaxUnpool
 
 
 def take(b: Rewriter, x: Value, tables: dict[int, np.ndarray]) -> Value:
     return b.apply(Take(tuple(tables)), x, *(b.constant(table, INT32) for table in tables.values()))
 
 
-def empty_input(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...] | None:
+def empty_input(b: Rewriter, op: _Reading, inputs: tuple[Value, ...]) -> tuple[Value, ...] | None:
     """A result that depends on no element, such as a sum over an empty axis, is a constant."""
-    if isinstance(op, Conv | ConvTranspose | MatMul | Reduce | Pad | Pool | MaxUnpool) and inputs[0].type.size == 0:
+    if 0 in inputs[0].shape:
         return b.apply_many(op, [b.constant(np.zeros(x.shape), x.dtype) for x in inputs], 1)
     return None
 
 
-def transposed_conv(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def transposed_conv(b: Rewriter, op: ConvTranspose, inputs: tuple[Value, ...]) -> Value | None:
     """Each of a stride's phases is an ordinary convolution with some of the taps."""
-    if not isinstance(op, ConvTranspose):
-        return None
     x, w = inputs
     window, rank, groups = op.window, x.rank - 2, op.groups
     tables, pads, split = {}, [], list[int]()
@@ -70,8 +68,8 @@ def transposed_conv(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | N
     return y
 
 
-def long_padded_window(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, Conv) or op.window.is_maskable:
+def long_padded_window(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value | None:
+    if op.window.is_maskable:
         return None
     if op.groups == inputs[0].shape[1] > 1:  # The depthwise kernel has no such limit.
         return None
@@ -81,24 +79,24 @@ def long_padded_window(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value 
     )
 
 
-def integer_matmul(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, MatMul) or inputs[0].dtype.kind == "f":
+def integer_matmul(b: Rewriter, op: MatMul, inputs: tuple[Value, ...]) -> Value | None:
+    if inputs[0].dtype.kind == "f":
         return None
     left, right = inputs
     products = b.reshape(left, (*left.shape, 1)) * b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
     return b.reduce(products, "sum", [-2], keepdims=False)
 
 
-def padding_by_table(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, Pad) or op.mode == "constant":
+def padding_by_table(b: Rewriter, op: Pad, inputs: tuple[Value, ...]) -> Value | None:
+    if op.mode == "constant":
         return None
     sizes = inputs[0].shape
     padded = {axis: pair for axis, pair in enumerate(op.pads) if any(pair)}
     return take(b, inputs[0], {a: Pad((pair,), op.mode).reference(np.arange(sizes[a])) for a, pair in padded.items()})
 
 
-def whole_plane_pool(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, MaxPool | AveragePool) or (isinstance(op, MaxPool) and op.indices):
+def whole_plane_pool(b: Rewriter, op: MaxPool | AveragePool, inputs: tuple[Value, ...]) -> Value | None:
+    if isinstance(op, MaxPool) and op.indices:
         return None
     window = op.window
     if (
@@ -111,9 +109,9 @@ def whole_plane_pool(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | 
     return b.global_pool(inputs[0], "max" if isinstance(op, MaxPool) else "mean")
 
 
-def large_max_pool(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def large_max_pool(b: Rewriter, op: MaxPool, inputs: tuple[Value, ...]) -> Value | None:
     """One axis at a time, where the windows are large and overlap."""
-    if not isinstance(op, MaxPool) or op.indices or op.window.taps <= 25 * math.prod(op.window.strides):
+    if op.indices or op.window.taps <= 25 * math.prod(op.window.strides):
         return None
     x, window = inputs[0], op.window
     for axis in range(x.rank - 2):
@@ -132,16 +130,16 @@ def _fits_in_registers(op: AlongAxes, x: Value) -> bool:
     return math.prod(x.shape[axis] for axis in op.axes) <= (16384 if op.axes == (x.rank - 1,) else 1024)
 
 
-def large_normalization(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, Normalize) or _fits_in_registers(op, inputs[0]):
+def large_normalization(b: Rewriter, op: Normalize, inputs: tuple[Value, ...]) -> Value | None:
+    if _fits_in_registers(op, inputs[0]):
         return None
     first, offset, factor = b.apply_many(Moments(op), inputs, 3)
     centred = b.cast(inputs[0], FLOAT32) - first - offset
     return b.cast(centred * factor if op.variance else centred, inputs[0].dtype)
 
 
-def large_softmax(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if not isinstance(op, Softmax) or _fits_in_registers(op, inputs[0]):
+def large_softmax(b: Rewriter, op: Softmax, inputs: tuple[Value, ...]) -> Value | None:
+    if _fits_in_registers(op, inputs[0]):
         return None
     x = b.cast(inputs[0], FLOAT32)
     shifted = x - b.reduce(x, "max", op.axes)
@@ -150,8 +148,8 @@ def large_softmax(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | Non
     return b.cast(shifted - b.map("log", total) if op.log else powers / total, inputs[0].dtype)
 
 
-def small_power(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
-    if op != Map("pow") or not (exponent := inputs[1].constant) or exponent.type.size != 1:
+def small_power(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
+    if op.function != "pow" or not (exponent := inputs[1].constant) or exponent.type.size != 1:
         return None
     x = inputs[0]
     if x.rank < exponent.type.rank:

@@ -1,17 +1,16 @@
 """Rewrites that suit every device: they only take work away."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from weldnn.graph.constant import remembered
 from weldnn.graph.core import Value
-from weldnn.graph.op import Op
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.ops.shape import Pad
-from weldnn.graph.types import HALF_MAX, HALF_TINY
-from weldnn.passes.rewrite import Rewriter, operands, overflows, peak, producer
+from weldnn.graph.types import HALF_MAX, HALF_TINY, broadcast
+from weldnn.passes.rewrite import Rewriter, function_of, operands, overflows, peak, producer
 
 _MOST_FOLDED = 32
 """A node takes in no more layers. It carries all their names, so each further one would cost more than the last."""
@@ -21,15 +20,10 @@ def _can_fold_into(b: Rewriter, x: Value) -> bool:
     return b.readers[x] <= 1 and x.node is not None and len(x.node.names) < _MOST_FOLDED
 
 
-def _both_ways(inputs: tuple[Value, ...]) -> Iterator[tuple[Value, Value]]:
-    yield inputs[0], inputs[1]
-    yield inputs[1], inputs[0]
-
-
 def _with_constant(inputs: tuple[Value, ...]) -> tuple[Value, Value] | None:
     """A float tensor and a constant that broadcasts to it, whichever comes first."""
-    for x, constant in _both_ways(inputs):
-        fits = constant.constant and np.broadcast_shapes(x.shape, constant.shape) == x.shape
+    for x, constant in inputs, inputs[::-1]:
+        fits = constant.constant and broadcast(x.shape, constant.shape) == x.shape
         if fits and x.dtype.kind == "f":
             return x, constant
     return None
@@ -45,7 +39,7 @@ def _scaled(b: Rewriter, x: Value, scale: Value, biases: int = 4) -> Value | Non
     if x.node is None or not _can_fold_into(b, x):
         return None
     op, inputs = x.node.op, x.node.inputs
-    if biases and op == Map("add") and (found := _with_constant(inputs)):
+    if biases and function_of(op) == "add" and (found := _with_constant(inputs)):
         if overflows(x, peak(found[1]) * peak(scale)):
             return None
         product = _scaled(b, found[0], scale, biases - 1)
@@ -81,24 +75,31 @@ def _stays_in_range(filters: Value, scale: Value) -> bool:
     The weights of the weakest input channel count too, since its values may be the largest.
     """
     assert filters.constant and scale.constant
+    if known := remembered(_stays_in_range, filters.constant.key, scale.constant.key):
+        return known[0]
     factors, channels = np.abs(scale.constant.array.ravel(), dtype=np.float64), filters.constant.peaks(1)
     with np.errstate(all="ignore"):
         peaks = filters.constant.peaks(0) * factors
         weakest = peaks * channels[channels >= HALF_TINY].min(initial=np.inf) / channels.max(initial=0)
     large_enough = (factors >= 1) | (peaks == 0) | (np.fmin(peaks, weakest) >= 2 * HALF_TINY)
-    return bool(((peaks <= HALF_MAX) & large_enough).all())
+    known[:] = [bool(((peaks <= HALF_MAX) & large_enough).all())]
+    return known[0]
 
 
-def fold_scale(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def fold_scale(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
     """The multiplication of a batch norm goes into the weights before it."""
-    if op == Map("mul") and (found := _with_constant(inputs)) and found[1].type.size <= max(found[0].shape, default=1):
+    if (
+        op.function == "mul"
+        and (found := _with_constant(inputs))
+        and found[1].type.size <= max(found[0].shape, default=1)
+    ):
         return _scaled(b, *found)
     return None
 
 
-def merge_shifts(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def merge_shifts(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
     """A batch norm's shift joins the bias before it."""
-    if op != Map("add") or not (outer := _with_constant(inputs)) or not _can_fold_into(b, outer[0]):
+    if op.function != "add" or not (outer := _with_constant(inputs)) or not _can_fold_into(b, outer[0]):
         return None
     inner = _with_constant(terms) if (terms := operands(outer[0], "add")) else None
     if not inner or not (inner[0].node and isinstance(inner[0].node.op, Conv | ConvTranspose | MatMul)):
@@ -109,9 +110,9 @@ def merge_shifts(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None
     return inner[0] + (inner[1] + outer[1])
 
 
-def fold_padding(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def fold_padding(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value | None:
     """Zeros round a convolution's input become its own padding."""
-    if not isinstance(op, Conv) or not (found := producer(inputs[0], Pad)):
+    if not (found := producer(inputs[0], Pad)):
         return None
     pad, (x,) = found
     if pad.mode != "constant" or pad.value != 0 or any(map(any, pad.pads[:2])) or x.type.size == 0:
@@ -120,10 +121,10 @@ def fold_padding(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None
     return b.apply(replace(op, window=replace(op.window, pads=pads)), x, inputs[1])
 
 
-def recognise_activation(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def recognise_activation(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
     """Swish and mish, spelled out, become the functions that compute them with one exponential."""
-    if op == Map("mul"):
-        for x, gate in _both_ways(inputs):
+    if op.function == "mul":
+        for x, gate in inputs, inputs[::-1]:
             if operands(gate, "sigmoid") == (x,):
                 b.absorb(gate)
                 return b.map("swish", x)

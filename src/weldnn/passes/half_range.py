@@ -9,6 +9,7 @@ assumed of any other tensor, such as a square, a masked score or a long sum. One
 Marks are made on the model as it was written, and a rewrite's result inherits those of the tensor that it replaces.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -27,6 +28,7 @@ from weldnn.graph.ops.resample import Interpolate, Take
 from weldnn.graph.ops.shape import Concat, Pad, Slice, View
 from weldnn.graph.scalar import FUNCTIONS
 from weldnn.graph.types import FLOAT16, HALF_MAX, fits_half
+from weldnn.passes.rewrite import function_of
 
 Interval = tuple[float, float]
 
@@ -40,21 +42,24 @@ _SELECTING = {"max", "min", "abs", "neg", "where"}
 _GENTLE = {"add", "sub", "tanh", "sigmoid", "erf", "softplus", "swish", "mish", *_SELECTING}
 """Their slope is at most about 1, and their extremes lie at an interval's ends, at 0 or near it."""
 
+_MOVING = (View, Concat, Pad, Take, Gather, MaxPool, MaxUnpool)
+_TO_HALF = Cast(FLOAT16)
 
-def _floats(values: tuple[Value, ...]) -> tuple[Value, ...]:
-    return tuple(value for value in values if value.dtype.kind == "f")
+
+def _floats(values: tuple[Value, ...]) -> list[Value]:
+    return [value for value in values if value.dtype.kind == "f"]
 
 
 def _selects(node: Node) -> bool:
     """Whether each element of the result is one of the float inputs', or a fill. Rounding commutes with that."""
-    match node.op:
-        case Map(function):
-            return function in _SELECTING
-        case Reduce(kind=kind):
-            return kind in ("max", "min")
-        case Cast():
-            return node.outputs[0].dtype.kind == node.inputs[0].dtype.kind == "f"
-    return isinstance(node.op, View | Concat | Pad | Take | Gather | MaxPool | MaxUnpool)
+    op = node.op
+    if isinstance(op, Map):
+        return op.function in _SELECTING
+    if isinstance(op, Reduce):
+        return op.kind in ("max", "min")
+    if isinstance(op, Cast):
+        return node.outputs[0].dtype.kind == node.inputs[0].dtype.kind == "f"
+    return isinstance(op, _MOVING)
 
 
 def _averages(node: Node) -> bool:
@@ -84,38 +89,44 @@ def _vouched_for(graph: Graph) -> set[Value]:
         result = node.outputs[0]
         if isinstance(node.op, PRODUCTS) or (isinstance(node.op, View) and node.inputs[0] in products):
             products.add(result)
-        if node.op == Map("add") and not products.isdisjoint(node.inputs):
+        if function_of(node.op) == "add" and not products.isdisjoint(node.inputs):
             inherits = any(x.constant and x.constant.peak <= _LARGEST_BIAS for x in node.inputs)
         elif (_selects(node) or _averages(node)) and fits_half(_fill(node)):
             inputs = _floats(node.inputs)
             inherits = all(fits_half(x.constant.peak) if x.constant else x in known for x in inputs)
         else:
             inherits = False
-        if inherits or result in products or node.op == Cast(FLOAT16):
-            known.update(_floats((result,)))
+        if (inherits or result in products or node.op == _TO_HALF) and result.dtype.kind == "f":
+            known.add(result)
     return known
 
 
 def _factors(product: Node) -> tuple[Value, ...]:
     assert isinstance(product.op, PRODUCTS)
-    return tuple(value for index, value in enumerate(product.inputs) if index not in product.op.exact_inputs)
+    exact = product.op.exact_inputs
+    return tuple(value for index, value in enumerate(product.inputs) if index not in exact) if exact else product.inputs
 
 
 def image(node: Node, intervals: list[Interval]) -> Interval:
     """Where a node's result lies, given where its float inputs do."""
-    function = node.op.function if isinstance(node.op, Map) else ""
+    function = function_of(node.op)
     if function == "div" and intervals[1][0] * intervals[1][1] > 0:
         function, intervals = "mul", [intervals[0], (1 / intervals[1][1], 1 / intervals[1][0])]
     if function == "mul" or (function in _GENTLE and function != "where"):
-        points = [(low, high, min(max(low, 0), high)) for low, high in intervals]
-        with np.errstate(all="ignore"):
-            results = FUNCTIONS[function].reference(*np.array(list(itertools.product(*points))).T)
-        low, high = float(results.min()), float(results.max())
-        return _ANY if math.isnan(low) else (low - (function in ("swish", "mish")), high)
+        return _image_under(function, *intervals)
     if _selects(node) or _averages(node):
         ends = [_fill(node), *itertools.chain(*intervals)]
         return min(ends), max(ends)
     return _ANY
+
+
+@functools.lru_cache(maxsize=1024)
+def _image_under(function: str, *intervals: Interval) -> Interval:
+    points = [(low, high, min(max(low, 0), high)) for low, high in intervals]
+    with np.errstate(all="ignore"):
+        results = FUNCTIONS[function].reference(*np.array(list(itertools.product(*points))).T)
+    low, high = float(results.min()), float(results.max())
+    return _ANY if math.isnan(low) else (low - (function in ("swish", "mish")), high)
 
 
 def interval_of(constant: Constant) -> Interval:
@@ -138,9 +149,9 @@ def _slope(node: Node, x: Value, intervals: _Intervals) -> float:
         return math.inf
     if _selects(node) or _averages(node) or isinstance(node.op, Interpolate):
         return 1
-    if node.op == Map("mul"):
+    if function_of(node.op) == "mul":
         return intervals.peak(node.inputs[node.inputs[0] is x])
-    if node.op == Map("div") and x is not node.inputs[1]:
+    if function_of(node.op) == "div" and x is not node.inputs[1]:
         low, high = intervals[node.inputs[1]]
         return 1 / min(abs(low), abs(high)) if low * high > 0 else math.inf
     return 1 if isinstance(node.op, Map) and node.op.function in _GENTLE else math.inf
@@ -158,8 +169,8 @@ def mark_half_range(graph: Graph) -> Graph:
     gains: dict[Value, float] = defaultdict(float, dict.fromkeys(graph.outputs.values(), math.inf))
     for node in reversed(graph.nodes):
         gain = 1 if node.outputs[0] in known else gains[node.outputs[0]]
-        for x in _floats(node.inputs):
-            if not x.constant and x not in known:
+        for x in node.inputs:
+            if not x.constant and x not in known and x.dtype.kind == "f":
                 slope = _slope(node, x, intervals)
                 gains[x] = max(gains[x], slope and gain and slope * gain)
 
@@ -172,11 +183,12 @@ def spread_half_range(graph: Graph) -> Graph:
     """Marks products' operands, and what is only selected into marked tensors. Rewrites make new ones of both."""
     needed = set(graph.outputs.values())
     for node in reversed(graph.nodes):
-        for value in _floats(node.outputs):
-            value.fits_half |= value not in needed
+        for value in node.outputs:
+            if value not in needed and value.dtype.kind == "f":
+                value.fits_half = True
         if isinstance(node.op, PRODUCTS):
             for value in _factors(node):
                 value.fits_half = True
-        if not (_selects(node) and len(node.outputs) == 1 and node.outputs[0].fits_half):
+        if not (len(node.outputs) == 1 and node.outputs[0].fits_half and _selects(node)):
             needed.update(node.inputs)
     return graph

@@ -2,7 +2,6 @@
 
 from weldnn.graph.activations import clip
 from weldnn.graph.core import Value
-from weldnn.graph.op import Op
 from weldnn.graph.ops.detection import TopK
 from weldnn.graph.ops.index import CumSum, Scatter, SortedScatter
 from weldnn.graph.ops.shape import Expand
@@ -14,9 +13,9 @@ LONGEST_SUM = 8192
 _PIECE = 1024
 
 
-def sorted_scatter(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def sorted_scatter(b: Rewriter, op: Scatter, inputs: tuple[Value, ...]) -> Value | None:
     """Constant indices, which assigning to a slice exports as, are sorted while planning."""
-    return _scatter(b, op, *inputs) if isinstance(op, Scatter) else None
+    return _scatter(b, op, *inputs)
 
 
 def _scatter(b: Rewriter, op: Scatter, x: Value, indices: Value, updates: Value) -> Value:
@@ -36,9 +35,9 @@ def _scatter(b: Rewriter, op: Scatter, x: Value, indices: Value, updates: Value)
     return b.apply(SortedScatter(op.axis, op.combine), x, ordered, sources, updates)
 
 
-def long_running_sum(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def long_running_sum(b: Rewriter, op: CumSum, inputs: tuple[Value, ...]) -> Value | None:
     """Each piece is summed on its own, and then gets the total of those before it."""
-    if not isinstance(op, CumSum) or inputs[0].shape[op.axis] <= LONGEST_SUM:
+    if inputs[0].shape[op.axis] <= LONGEST_SUM:
         return None
     axis, (x,) = op.axis, inputs
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]

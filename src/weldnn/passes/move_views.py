@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from weldnn.graph.core import Node, Value
-from weldnn.graph.op import Op
 from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.reduce import Normalize
@@ -23,7 +22,7 @@ def _chain(b: Rewriter, x: Value, rows_only: bool) -> tuple[Value, list[Node]]:
     """The tensor that x only rearranges, and the nodes that do so, last first. Nothing else reads their results."""
     nodes: list[Node] = []
     while x.node and b.readers[x] <= 1 and len(nodes) < _LONGEST_CHAIN:
-        if not (_moves_rows(x.node) if rows_only else isinstance(x.node.op, Reshape | Transpose)):
+        if not (_moves_rows(x.node) if rows_only else isinstance(x.node.op, (Reshape, Transpose))):
             break
         nodes.append(x.node)
         x = x.node.inputs[0]
@@ -79,11 +78,10 @@ def _undone(b: Rewriter, nodes: list[Node], x: Value) -> Value | None:
     return x
 
 
-def pointwise_before_views(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def pointwise_before_views(b: Rewriter, op: Map | Cast, inputs: tuple[Value, ...]) -> Value | None:
     """Pointwise work moves ahead of its latest operand's reshapes and transposes, to join that one's producer."""
-    if not isinstance(op, Map | Cast):
-        return None
-    latest = max(inputs, key=lambda x: b.ready.get(x, -1))
+    times = [b.ready.get(x, -1) for x in inputs]
+    latest = inputs[times.index(max(times))]
     source, nodes = _chain(b, latest, rows_only=False)
     if not nodes or not source.node or isinstance(source.node.op, View | Concat):
         return None
@@ -93,9 +91,9 @@ def pointwise_before_views(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Va
     return None if None in operands else _replayed(b, nodes, b.apply(op, *operands))
 
 
-def roll(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def roll(b: Rewriter, op: Concat, inputs: tuple[Value, ...]) -> Value | None:
     """Slices of a tensor joined in another order are one lookup, and so is that with the moves of rows before it."""
-    if not isinstance(op, Concat) or len(inputs) != 2:
+    if len(inputs) != 2:
         return None
     slices = [found for x in inputs if (found := producer(x, Slice)) and found[0].axis == op.axis]
     if len(slices) != 2 or slices[0][1] != slices[1][1]:
@@ -116,9 +114,9 @@ def roll(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     return b.reshape(b.apply(Take((0,)), b.reshape(source, (-1, x.shape[-1])), table), x.shape)
 
 
-def rows_before_normalizing(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def rows_before_normalizing(b: Rewriter, op: MatMul, inputs: tuple[Value, ...]) -> Value | None:
     """A dense layer needs its rows evenly spaced. Layer norm reads them from anywhere, so windows are cut before it."""
-    if not isinstance(op, MatMul) or not inputs[1].constant:
+    if not inputs[1].constant:
         return None
     x, nodes = _chain(b, inputs[0], rows_only=True)
     if not any(isinstance(node.op, Transpose) for node in nodes):

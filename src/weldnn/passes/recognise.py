@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 from weldnn.graph.core import Value
-from weldnn.graph.op import Op
 from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
@@ -115,9 +114,9 @@ def _refined(shape: Shape, home: Shape, batch: Shape) -> Shape | None:
     return (*sizes, *left, *own[-2:]) if math.prod(left) == 1 else None
 
 
-def attention(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def attention(b: Rewriter, op: MatMul, inputs: tuple[Value, ...]) -> Value | None:
     """A product, scaled and with masks added, a softmax and a second product."""
-    if not isinstance(op, MatMul) or inputs[0].dtype.kind != "f":
+    if inputs[0].dtype.kind != "f":
         return None
     weights, v = inputs
     x, chain, guarded = weights, [], False
@@ -181,9 +180,9 @@ def _root(square: Value) -> Value | None:
     return pair[0] if (pair := operands(square, "mul")) and pair[0] is pair[1] else None
 
 
-def layer_norm(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def layer_norm(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
     """`(x - mean) / sqrt(variance + eps)`, as it is written before opset 17 and by hand."""
-    if op != Map("div") or not (centred := _centred(inputs[0])) or not (under := operands(inputs[1], "sqrt")):
+    if op.function != "div" or not (centred := _centred(inputs[0])) or not (under := operands(inputs[1], "sqrt")):
         return None
     pair = operands(under[0], "add") or ()
     for variance, constant in (pair, pair[::-1]) if pair else ():
@@ -197,9 +196,9 @@ def layer_norm(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     return None
 
 
-def gelu_argument(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def gelu_argument(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
     """GELU is exported with a division by √2. An exact quotient costs many instructions, and `erf` needs none."""
-    if op == Map("erf") and operands(inputs[0], "div") and (scaling := _scaling(inputs[0])):
+    if op.function == "erf" and operands(inputs[0], "div") and (scaling := _scaling(inputs[0])):
         b.absorb(inputs[0])
         return b.map("erf", scaling[0] * scaling[1]) if 1e-3 < abs(scaling[1]) < 1e3 else None
     return None

@@ -15,7 +15,7 @@ from weldnn.graph.types import FLOAT32, HALF_MAX
 from weldnn.graph.window import MOST_MASKED_TAPS, Window
 from weldnn.passes.decompose import take
 from weldnn.passes.half_range import image, interval_of
-from weldnn.passes.rewrite import Rewriter, operands, overflows, peak, producer
+from weldnn.passes.rewrite import Rewriter, function_of, operands, overflows, peak, producer
 
 _LONGEST_GATE = 8
 _MOST_GATED_WEIGHTS = 1 << 19
@@ -40,9 +40,9 @@ def _by_phase(b: Rewriter, w: Value, tables: list[np.ndarray]) -> Value:
     return b.reshape(filters, (-1, *filters.shape[rank + 1 :]))
 
 
-def conv_of_upsampled(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def conv_of_upsampled(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value | None:
     """A convolution of repeated pixels works on the small picture, with a set of filters for each phase."""
-    if not (conv := _plain(op, inputs)) or not (found := producer(inputs[0], Repeat)):
+    if not (found := producer(inputs[0], Repeat)) or not (conv := _plain(op, inputs)):
         return None
     repeat, (x,) = found
     window, factors = conv.window, repeat.factors[2:]
@@ -64,23 +64,23 @@ def conv_of_upsampled(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value |
     return b.apply(Conv(Window(pads=tuple(pads)), phases=factors), x, _by_phase(b, w, tables))
 
 
-def few_filters(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def few_filters(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value | None:
     """A tile is 16 or more filters wide, and loads each pixel once for every tap.
 
     With few filters and many taps, a block of output pixels shares one wider window.
     """
-    if not (conv := _plain(op, inputs)):
+    (x, w), window = inputs, op.window
+    if (w.shape[0] >= 32 and w.shape[1] > 4) or not _plain(op, inputs):
         return None
-    (x, w), window = inputs, conv.window
     output = window.output(x.shape[2:])
     if math.prod(output) * x.shape[0] < 1 << 15:
         return None
-    phases, widest = [1] * len(output), 64 if w.shape[0] < 32 or w.shape[1] <= 4 else 0
+    phases = [1] * len(output)
     for _ in range(2):
         for axis in reversed(range(len(output))):
             doubled, stride = 2 * phases[axis], window.strides[axis]
             worthwhile = (doubled - 1) * stride < window.size[axis] - 1 and output[axis] % doubled == 0
-            if worthwhile and 2 * math.prod(phases) * w.shape[0] <= widest:
+            if worthwhile and 2 * math.prod(phases) * w.shape[0] <= 64:
                 phases[axis] = doubled
     tables = []
     for size, stride, count in zip(window.size, window.strides, phases, strict=True):
@@ -92,9 +92,9 @@ def few_filters(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
     return b.apply(Conv(replace(window, strides=strides), phases=tuple(phases)), x, _by_phase(b, w, tables))
 
 
-def narrow_groups(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def narrow_groups(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value | None:
     """Groups of a few channels are merged, with block-diagonal weights, until they fill a tile."""
-    if not isinstance(op, Conv) or op.groups == 1 or op.phases or not inputs[1].constant:
+    if op.groups == 1 or op.phases or not inputs[1].constant:
         return None
     x, w = inputs
     channels, filters = w.shape[1], w.shape[0] // op.groups
@@ -116,9 +116,9 @@ def _biased_conv(b: Rewriter, x: Value) -> tuple[Conv, tuple[Value, ...], list[V
     return (*found, biases) if found and fits else None
 
 
-def sum_of_convs(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def sum_of_convs(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
     """A projection shortcut becomes extra depth of the convolution that it is added to."""
-    if op != Map("add") or inputs[0].shape != inputs[1].shape:
+    if op.function != "add" or inputs[0].shape != inputs[1].shape:
         return None
     if not (first := _biased_conv(b, inputs[0])) or not (second := _biased_conv(b, inputs[1])):
         return None
@@ -152,14 +152,14 @@ def _is_at_most_one(steps: list[Node]) -> bool:
     return max(map(abs, interval)) < 1.001
 
 
-def gate_in_weights(b: Rewriter, op: Op, inputs: tuple[Value, ...]) -> Value | None:
+def gate_in_weights(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value | None:
     """For one picture, squeeze-and-excite's gate multiplies the next 1x1 convolution's weights, and not its input.
 
     The gate is computed once for each filter, so that the multiplication is its own epilogue.
     """
     if not (conv := _plain(op, inputs)) or conv.window.taps > 1 or b.readers[inputs[0]] > 1:
         return None
-    if not (product := inputs[0].node) or product.op != Map("mul"):
+    if not (product := inputs[0].node) or function_of(product.op) != "mul":
         return None
     (gate, x), w = sorted(product.inputs, key=lambda value: value.type.size), inputs[1]
     if gate.shape != (1, *w.shape[1:]) or x.shape != inputs[0].shape or x.shape[0] != 1:

@@ -1,16 +1,21 @@
 """The driver of rewrites: it owns traversal, rewiring and the removal of dead nodes."""
 
+import functools
+import typing
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, as_tuple
 from weldnn.graph.ops.pointwise import Map
-from weldnn.graph.ops.shape import View
-from weldnn.graph.trace import Copy, Tracer
+from weldnn.graph.ops.shape import Reshape, View
+from weldnn.graph.trace import Tracer
 
 O = TypeVar("O", bound=Op)  # noqa: E741
 
@@ -18,16 +23,26 @@ O = TypeVar("O", bound=Op)  # noqa: E741
 class Rewriter(Tracer):
     """The graph being rebuilt. A rule sees a node's operator with its inputs as earlier rules have left them."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.readers: Counter[Value] = Counter()
+        self.readers = Counter(chain(graph.outputs.values(), *[node.inputs for node in graph.nodes]))
         self.ready: dict[Value, int] = {}
         """How many nodes have run when a result is there. A view is there as soon as its source is."""
+        owner = weakref.ref(self)
+        for value in self.readers:
+            value._builder = owner
 
     def _append(self, op: Op, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        time = self.ready.get(inputs[0], 0) if isinstance(op, View) else len(self._graph.nodes) + 1
-        self.ready.update(dict.fromkeys(outputs, time))
-        return super()._append(op, inputs, outputs)
+        super()._append(op, inputs, outputs)
+        self.keep(self._graph.nodes.pop())
+        return outputs
+
+    def keep(self, node: Node) -> None:
+        nodes = self._graph.nodes
+        nodes.append(node)
+        time = self.ready.get(node.inputs[0], 0) if isinstance(node.op, View) else len(nodes)
+        for value in node.outputs:
+            self.ready[value] = time
 
     def sole(self, value: Value, kind: type[O]) -> tuple[O, tuple[Value, ...]] | None:
         """The operator and inputs of a value's producer, if it is of this kind and nothing else reads the value."""
@@ -39,8 +54,8 @@ class Rewriter(Tracer):
             self._names = tuple(dict.fromkeys(value.node.names + self._names))
 
 
-Rule = Callable[[Rewriter, Op, tuple[Value, ...]], Value | Sequence[Value] | None]
-"""Gives the values that replace a node's outputs, or None."""
+Rule = Callable[[Rewriter, Any, tuple[Value, ...]], Value | Sequence[Value] | None]
+"""Gives the values that replace a node's outputs, or None. It sees the operators that its `op` is annotated with."""
 
 
 def producer(value: Value, kind: type[O]) -> tuple[O, tuple[Value, ...]] | None:
@@ -50,7 +65,13 @@ def producer(value: Value, kind: type[O]) -> tuple[O, tuple[Value, ...]] | None:
 
 def operands(value: Value, function: str) -> tuple[Value, ...] | None:
     """The operands of a value that this scalar function made."""
-    return value.node.inputs if value.node and value.node.op == Map(function) else None
+    node = value.node
+    return node.inputs if node and function_of(node.op) == function else None
+
+
+def function_of(op: Op) -> str:
+    """The scalar function that an operator is, if it is one."""
+    return op.function if isinstance(op, Map) else ""
 
 
 def peak(value: Value) -> float:
@@ -64,25 +85,44 @@ def overflows(like: Value, size: float) -> bool:
     return not size <= float(np.finfo(like.dtype).max)
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """Rebuilds a concrete graph, with the first rule that applies in place of each node."""
-    b, users = Rewriter(), graph.users()
-    copy = Copy(b, graph)
+def rewrite(graph: Graph, rules: tuple[Rule, ...]) -> Graph:
+    """A concrete graph with the first rule that applies in place of each node.
+
+    The result takes over the other nodes, so the given graph is spent.
+    """
+    b, replaced = Rewriter(graph), dict[Value, Value]()
     for node in graph.nodes:
-        inputs = tuple(copy[value] for value in node.inputs)
-        outputs = _replacement(b, node, inputs, rules) or b.repeat(node, inputs)
-        copy.record(node.outputs, outputs)
+        if is_rewired := not replaced.keys().isdisjoint(node.inputs):
+            node.inputs = tuple([replaced.get(value, value) for value in node.inputs])
+        candidates = _rules_for(type(node.op), rules)  # type: ignore[arg-type]
+        outputs = _replacement(b, node, candidates) if candidates else None
+        if not outputs and is_rewired and (isinstance(node.op, Reshape) or all(x.constant for x in node.inputs)):
+            outputs = b.repeat(node, node.inputs)  # It may now merge with its producer, or fold.
+        if not outputs:
+            b.keep(node)
+            continue
         for old, new in zip(node.outputs, outputs, strict=True):
-            b.readers[new] += len(users[old]) - inputs.count(new)
-    return copy.finish(graph)
+            replaced[old] = new
+            new.name = new.name or old.name
+            new.fits_half |= old.fits_half
+            b.readers[new] += b.readers[old] - node.inputs.count(new)
+    if not replaced:
+        return graph
+    ports, tensors = ({k: replaced.get(v, v) for k, v in named.items()} for named in (graph.outputs, graph.tensors))
+    return replace(graph, nodes=b._graph.nodes, outputs=ports, tensors=tensors).pruned()
 
 
-def _replacement(b: Rewriter, node: Node, inputs: tuple[Value, ...], rules: Sequence[Rule]) -> tuple[Value, ...] | None:
-    with b.layer(*node.names, origin=node.origin):
-        for rule in rules:
-            if (result := rule(b, node.op, inputs)) is not None:
-                outputs = as_tuple(result)
-                same = [value.type for value in outputs] == [value.type for value in node.outputs]
-                assert same, f"{rule.__name__} changed the type of {node.describe()}"
-                return outputs
+@functools.lru_cache(maxsize=512)
+def _rules_for(kind: type, rules: tuple[Rule, ...]) -> list[Rule]:
+    return [rule for rule in rules if issubclass(kind, typing.get_type_hints(rule)["op"])]
+
+
+def _replacement(b: Rewriter, node: Node, rules: Sequence[Rule]) -> tuple[Value, ...] | None:
+    b._names, b._origin = node.names, node.origin
+    for rule in rules:
+        if (result := rule(b, node.op, node.inputs)) is not None:
+            outputs = as_tuple(result)
+            same = [value.type for value in outputs] == [value.type for value in node.outputs]
+            assert same, f"{rule.__name__} changed the type of {node.describe()}"
+            return outputs
     return None

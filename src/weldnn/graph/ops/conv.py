@@ -12,7 +12,7 @@ import numpy as np
 
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
-from weldnn.graph.types import Array, Shape, TensorType, broadcast, require
+from weldnn.graph.types import Array, Shape, TensorType, Unsupported, broadcast, require
 from weldnn.graph.window import Window, last_axes
 
 if TYPE_CHECKING:
@@ -24,8 +24,10 @@ _PATCH_ELEMENTS = 1 << 22
 
 def _check_operands(x: TensorType, w: TensorType, groups: int) -> None:
     require(x.dtype == w.dtype and x.dtype.kind == "f", "the input and the weights must have one float type")
-    require(x.rank == w.rank, f"the input has rank {x.rank} and the weights have rank {w.rank}")
-    require(groups > 0 and w.rank and w.shape[0] % groups == 0, f"{groups} groups do not divide the weights {w.shape}")
+    if x.rank != w.rank:
+        raise Unsupported(f"the input has rank {x.rank} and the weights have rank {w.rank}")
+    if not (groups > 0 and w.shape and w.shape[0] % groups == 0):
+        raise Unsupported(f"{groups} groups do not divide the weights {w.shape}")
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,15 @@ class Conv(Primitive):
     def bind(self, types: Sequence[TensorType]) -> Conv:
         x, w = types
         _check_operands(x, w, self.groups)
-        return replace(self, window=replace(self.window, size=w.shape[2:]).resolve(x.shape[2:]))
+        return Conv(self.window.resolve(x.shape[2:], w.shape[2:]), self.groups, self.phases)
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
-        expected = w.shape[1] * self.groups
-        require(x.shape[1] == expected, f"the input has {x.shape[1]} channels and the weights expect {expected}")
-        phases = self.phases or (1,) * (x.rank - 2)
-        spatial = (n * p for n, p in zip(self.window.output(x.shape[2:]), phases, strict=True))
-        return x.with_shape((x.shape[0], w.shape[0] // math.prod(phases), *spatial))
+        if x.shape[1] != (expected := w.shape[1] * self.groups):
+            raise Unsupported(f"the input has {x.shape[1]} channels and the weights expect {expected}")
+        spatial = self.window.output(x.shape[2:])
+        if self.phases:
+            spatial = tuple(n * p for n, p in zip(spatial, self.phases, strict=True))
+        return x.with_shape((x.shape[0], w.shape[0] // math.prod(self.phases), *spatial))
 
     def reference(self, x: Array, w: Array) -> Array:
         output = self.window.output(x.shape[2:])

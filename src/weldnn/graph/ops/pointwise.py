@@ -15,6 +15,7 @@ from weldnn.graph.types import (
     FLOAT32,
     Array,
     DType,
+    Shape,
     TensorType,
     Unsupported,
     broadcast,
@@ -39,12 +40,16 @@ class Map(Primitive):
 
     def infer(self, *operands: TensorType) -> TensorType:
         function, dtype = FUNCTIONS[self.function], operands[-1].dtype
-        require(len(operands) == function.arity, f"{self} takes {function.arity} operands")
+        if len(operands) != function.arity:
+            raise Unsupported(f"{self} takes {function.arity} operands")
         expected = [BOOL, dtype, dtype] if self.function == "where" else [dtype] * function.arity
         require([t.dtype for t in operands] == expected, "the operands' types do not match")
         if dtype.kind not in function.kinds:
             raise Unsupported(f"{self} is not defined for {dtype}")
-        return TensorType(BOOL if function.predicate else dtype, broadcast(*(t.shape for t in operands)))
+        shape = broadcast(*[t.shape for t in operands])
+        if shape == operands[0].shape and not function.predicate and self.function != "where":
+            return operands[0]
+        return TensorType(BOOL if function.predicate else dtype, shape)
 
     def reference(self, *operands: Array) -> Array:
         return FUNCTIONS[self.function].reference(*operands)
@@ -122,12 +127,19 @@ class ChannelAffine(Composite):
     def expand(self, b: Tracer, x: Value, scale: Value | None, shift: Value | None) -> Value:
         for function, term in ("mul", scale), ("add", shift):
             if term is not None:
-                own = x.shape[self.axis :][: term.rank]
-                fits = len(own) == term.rank and all(n in (1, m) for n, m in zip(term.shape, own, strict=True))
-                require(fits, f"a term of shape {term.shape} does not match {x.shape} at axis {self.axis}")
-                trailing = len(x.shape[self.axis :]) - term.rank
-                x = b.map(function, x, b.reshape(b.cast(term, x.dtype), term.shape + (1,) * trailing))
+                x = b.map(function, x, *b.once(_lined_up, [term], x.dtype, _term_shape(term.shape, x.shape, self.axis)))
         return x
+
+
+def _term_shape(term: Shape, x: Shape, axis: int) -> Shape:
+    own = x[axis:][: len(term)]
+    if own != term and not (len(own) == len(term) and all(n in (1, m) for n, m in zip(term, own, strict=True))):
+        raise Unsupported(f"a term of shape {term} does not match {x} at axis {axis}")
+    return term + (1,) * (len(x[axis:]) - len(term))
+
+
+def _lined_up(b: Tracer, term: Value, dtype: DType, shape: Shape) -> list[Value]:
+    return [b.reshape(b.cast(term, dtype), shape)]
 
 
 @dataclass(frozen=True)
@@ -135,12 +147,17 @@ class BatchNorm(Composite):
     eps: float = 1e-5
 
     def expand(self, b: Tracer, x: Value, mean: Value, var: Value, scale: Value | None, shift: Value | None) -> Value:
-        factor = 1 / b.map("sqrt", b.cast(var, "float64" if var.constant else "float32") + self.eps)
-        if scale is not None:
-            factor = factor * b.cast(scale, factor.dtype)
-        offset = -b.cast(mean, factor.dtype) * factor
-        if shift is not None:
-            offset = offset + b.cast(shift, factor.dtype)
+        factor, offset = b.once(_factor_and_offset, (mean, var, scale, shift), self.eps)
         if x.dtype == FLOAT16 and not all(t.constant and fits_half(t.constant.peak) for t in (factor, offset)):
             return b.cast(b.affine(b.cast(x, FLOAT32), factor, offset), FLOAT16)
         return b.affine(x, factor, offset)
+
+
+def _factor_and_offset(
+    b: Tracer, mean: Value, var: Value, scale: Value | None, shift: Value | None, eps: float
+) -> tuple[Value, Value]:
+    factor = 1 / b.map("sqrt", b.cast(var, "float64" if var.constant else "float32") + eps)
+    if scale is not None:
+        factor = factor * b.cast(scale, factor.dtype)
+    offset = -b.cast(mean, factor.dtype) * factor
+    return factor, offset if shift is None else offset + b.cast(shift, factor.dtype)
