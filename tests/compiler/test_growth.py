@@ -25,6 +25,16 @@ def low_limits(monkeypatch):
     monkeypatch.setattr(fold, "_MOST_FOLDED", 4)
 
 
+def forget():
+    """What earlier plans left in the caches would make a later one look cheaper."""
+    for name, module in list(sys.modules.items()):
+        for owner in (module, *vars(module).values()) if name.startswith("weldnn") else ():
+            for member in vars(owner).values() if owner is module or isinstance(owner, type) else ():
+                function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+                if hasattr(type(function), "cache_clear") and function.cache_info().maxsize:
+                    function.cache_clear()
+
+
 def effort(model):
     """The lines of weldnn that loading and planning run, and their deepest stack."""
     lines = depth = deepest = 0
@@ -39,6 +49,7 @@ def effort(model):
             deepest = max(deepest, depth)
         return trace
 
+    forget()
     before = sys.gettrace()
     sys.settrace(trace)
     try:
@@ -51,7 +62,7 @@ def effort(model):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_further_node_costs_the_same(name, low_limits):
-    effort(FORMS[name](12))  # Imports and fills caches.
+    effort(FORMS[name](12))  # Imports.
     small, medium, large = (effort(FORMS[name](nodes)) for nodes in (24, 48, 72))
     first, second = medium - small, large - medium
     assert second[0] <= 1.001 * first[0]

@@ -148,7 +148,7 @@ def test_views_address_what_numpy_does():
     for seed in range(400):
         pick = random.Random(seed)
         shape, order = [pick.choice([1, 2, 3, 4, 6]) for _ in range(3)], pick.sample(range(3), 3)
-        layout = Layout.dense(shape, order)
+        layout = Layout.dense(tuple(shape), tuple(order))
         array = np.arange(math.prod(shape)).reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
         for _ in range(5):
             view, viewed = random_view(pick, layout, array)

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -107,7 +106,7 @@ class Listed:
             buffer, axes = self.plan.buffers[self._indices[tensor.storage]], list(tensor.layout.axes)
             if buffer.kind not in ("input", "constant"):
                 axes[1:2] = [(Mode(tensor.padded_to, 1),)] if tensor.padded_to else axes[1:2]
-                size, elements = tensor.element.size, addresses(replace(tensor.layout, axes=tuple(axes)))
+                size, elements = tensor.element.size, addresses(tensor.layout._replace(axes=tuple(axes)))
                 at = buffer.offset + np.unique(elements)[:, None] * size + np.arange(size)
                 found.update(zip(itertools.repeat(buffer.kind), at.ravel().tolist()))
         return found

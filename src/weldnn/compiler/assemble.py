@@ -1,9 +1,10 @@
 """Tasks with their configurations to a plan."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from weldnn.compiler.lowering import Work
@@ -11,15 +12,21 @@ from weldnn.graph.elements import I32, Element
 from weldnn.kernels.common import call as c
 from weldnn.kernels.common.access import Epilogue, Reader
 from weldnn.kernels.common.codegen import Code
-from weldnn.kernels.common.layout import Mode
+from weldnn.kernels.common.layout import Layout, Mode
 from weldnn.kernels.common.tensor import Contents, Packing, Storage, Tensor
 from weldnn.plan import plan as p
 from weldnn.plan.arena import allocate
 from weldnn.plan.checks import check
-from weldnn.plan.kernel import Fixed, Generated, Group, Kernel, Parameter, Variable
+from weldnn.plan.kernel import Fixed, Generated, Group, Kernel, Variable
 
 _WIDE = (1 << 31) - (1 << 24)
 """From this many elements on, offsets need 64 bits: a tile's masked lanes can reach 2**24 past a tensor's end."""
+
+_Signature = tuple[Any, ...]
+_PLAIN = {int, bool, str, type(None)}
+_FLAGS = p.ScheduleFlags("i32")
+_size = functools.lru_cache(maxsize=4096)(functools.partial(p.Scalar, "i32"))
+_pointer = functools.lru_cache(maxsize=4096)(p.Pointer)
 
 
 @dataclass(frozen=True)
@@ -41,19 +48,17 @@ class Assembly:
 
     def add(self, work: Work, choice: Choice, schedule: int = 0) -> "Encoding":
         call = work.task.call(choice.config)
-        encoding = Encoding(self, work, choice.specialized)
-        parameters = encoding.encode_call(call)
-        function = f"{call.function.__module__.removeprefix('weldnn.kernels.')}:{call.function.__name__}"
-        touched = [*encoding.reads, *encoding.writes]
-        after = self._producers(tensor.contents for tensor in touched)
+        encoding = Encoding(self, work, call, choice.specialized)
+        touched = encoding.reads + encoding.writes
+        after = self._producers([tensor.contents for tensor in touched])
         if 0 < work.behind <= len(self.launches):
             after.add(len(self.launches) - work.behind)
         launch = p.Launch(
-            Kernel(function, parameters, encoding.source, call.warps, call.stages, call.cached),
+            encoding.kernel,
             (*call.grid, 1, 1)[:3],  # type: ignore[arg-type]
             tuple(encoding.arguments),
-            reads=frozenset(self.buffer(tensor.storage) for tensor in encoding.reads),
-            writes=frozenset(self.buffer(tensor.storage) for tensor in encoding.writes + encoding.private),
+            reads=frozenset([self.storages[tensor.storage] for tensor in encoding.reads]),
+            writes=frozenset([self.storages[tensor.storage] for tensor in encoding.writes + encoding.private]),
             after=tuple(sorted(after)),
             schedule=schedule,
             names=work.names,
@@ -90,11 +95,9 @@ class Assembly:
         """From layouts alone, so that the checks do not lean on the `Contents` that the waits come from."""
         for tensor in tensors:
             if tensor.storage.kind in ("arena", "output") and tensor.nbytes:
-                axes, size = list(tensor.layout.axes), tensor.element.size
-                if tensor.padded_to:
-                    axes[1] = (Mode(tensor.padded_to, 1),)
-                modes = (*((n, stride * size) for modes in axes for n, stride in modes), (size, 1))
-                yield p.Region(self.buffer(tensor.storage), tensor.layout.offset * size, modes, written)
+                layout, size = tensor.layout, tensor.element.size
+                modes = _byte_modes(layout, tensor.padded_to, size)
+                yield p.Region(self.storages[tensor.storage], layout.offset * size, modes, written)
 
     def _producers(self, contents: Iterable[Contents]) -> set[int]:
         pending, seen = list(contents), set[Contents]()
@@ -105,84 +108,113 @@ class Assembly:
         return {launch for one in seen for launch in self._writers[one]}
 
 
-class Encoding:
-    """One call's arguments, as a kernel's parameters and a launch's values."""
+@functools.lru_cache(maxsize=1024)
+def _byte_modes(layout: Layout, padded_to: int, size: int) -> tuple[tuple[int, int], ...]:
+    axes = list(layout.axes)
+    if padded_to:
+        axes[1] = (Mode(padded_to, 1),)
+    return (*((n, stride * size) for modes in axes for n, stride in modes), (size, 1))
 
-    def __init__(self, assembly: Assembly, work: Work, specialized: bool) -> None:
-        self._assembly, self._work, self._specialized, self._wide = assembly, work, specialized, False
-        self.arguments: list[p.Argument] = []
+
+class Encoding:
+    """One call's arguments, as a kernel and a launch's values.
+
+    Most calls of a plan, and of the next shape's, are of a kernel that has been met before. So parameters are first
+    written as a signature of plain tuples, each a class and its fields, by which that kernel is found.
+    """
+
+    def __init__(self, assembly: Assembly, work: Work, call: c.Call, specialized: bool) -> None:
+        self._assembly, self._work, self._specialized = assembly, work, specialized
+        self._largest = 0
+        """The largest size or count of elements."""
+        self.arguments: list[p.Argument] = [_FLAGS]
         self.reads: list[Tensor] = []
         self.writes: list[Tensor] = []
         self.private: list[Tensor] = []
-        self.source = ""
+        names, source, items = call.function.arg_names, "", []
+        assert call.arguments.keys() == set(names[1:]), f"{call.function.__name__} takes {names}"
+        for name in names[1:]:
+            if isinstance(argument := call.arguments[name], (Reader, Epilogue)):
+                code = Code(name, argument)
+                source, argument = source + code.source, tuple(code.items)
+            items.append(argument)
+        signature = Group, ((c.Size, 1, None), *self._encode(items)), tuple(names)
+        if wide := self._largest >= _WIDE:
+            self.arguments = [replace(x, type="i64") if _is_size(x) or x is _FLAGS else x for x in self.arguments]  # type: ignore[arg-type,call-arg]
+        elif specialized:
+            self.arguments = [x for x in self.arguments if not _is_size(x)]
+        function = f"{call.function.__module__.removeprefix('weldnn.kernels.')}:{call.function.__name__}"
+        self.kernel = _kernel(function, signature, wide, source, call.warps, call.stages, call.cached)
 
-    def encode_call(self, call: c.Call) -> Group:
-        names = call.function.arg_names
-        assert set(names[1:]) == set(call.arguments), f"{call.function.__name__} takes {names}"
-        arguments = [self._expand(name, call.arguments[name]) for name in names[1:]]
-        self._wide = any(map(_needs_wide_offsets, arguments))
-        self.arguments.append(p.ScheduleFlags("i64" if self._wide else "i32"))
-        schedule = Variable("i64" if self._wide else "i32")
-        return Group((schedule, *map(self._encode, arguments)), tuple(names))
+    def _encode(self, arguments: Iterable[Any]) -> tuple[_Signature, ...]:
+        signatures: list[_Signature] = []
+        for argument in arguments:
+            kind = type(argument)
+            if kind in _PLAIN:
+                signatures.append((Fixed, argument, kind))
+            elif kind is c.Size or kind is c.Aligned:
+                value = argument.value
+                if not -self._largest <= value <= self._largest:
+                    self._largest = abs(value)
+                self.arguments.append(_size(value))
+                multiple = math.gcd(value, 8) if kind is c.Aligned else 1
+                signatures.append((c.Size, multiple, value if self._specialized else None))
+            elif isinstance(argument, tuple):
+                signatures.append((Group, self._encode(argument), getattr(argument, "_fields", ())))
+            else:
+                signatures.append(self._encode_other(argument))
+        return tuple(signatures)
 
-    def _expand(self, name: str, argument: Any) -> Any:
-        if not isinstance(argument, Reader | Epilogue):
-            return argument
-        code = Code(name, argument)
-        self.source += code.source
-        return tuple(code.items)
-
-    def _encode(self, argument: Any) -> Parameter:
+    def _encode_other(self, argument: Any) -> _Signature:
         match argument:
-            case c.Size(value) if self._specialized and not self._wide:
-                return Fixed(value)
-            case c.Size(value):
-                scalar = p.Scalar("i64" if self._wide else "i32", value)
-                self.arguments.append(scalar)
-                return Variable(scalar.type, math.gcd(value, 8) if isinstance(argument, c.Aligned) else 1)
-            case tuple():
-                return Group(tuple(map(self._encode, argument)), getattr(argument, "_fields", ()))
-            case Element(name):
-                return Fixed(name)
-            case Generated():
-                return argument
             case Tensor():
                 return self._pointer(argument, self.reads)
-            case c.Written(tensor):
-                return self._pointer(tensor, self.writes)
+            case Generated():
+                return Generated, argument.name
+            case c.Written():
+                return self._pointer(argument.tensor, self.writes)
+            case Element():
+                return Fixed, argument.name, str
+            case c.TensorMap():
+                self.reads.append(tensor := argument.tensor)
+                stored, geometry = tensor.element.stored_as, (argument.shape, argument.strides, argument.steps)
+                self.arguments.append(p.Descriptor(self._address(tensor), stored, *geometry))
+                return Variable, f"tensordesc<{stored}{list(argument.box)}>"
             case c.Scratch(element, count):
                 return self._pointer(Tensor.allocate("arena", element, (count,)), self.private)
             case c.Counters(count):
                 return self._pointer(Tensor.allocate("counter", I32, (count,)), self.private)
             case c.Real(value):
                 self.arguments.append(p.Scalar("fp32", value))
-                return Variable("fp32")
+                return Variable, "fp32"
             case c.Fault(reason):
                 self.arguments.append(p.FaultFlag(self._assembly.fault(f"{self._work.where}: {reason}")))
-                return Variable("*i32", 4)
-            case c.TensorMap(tensor, shape, strides, box, steps):
-                self.reads.append(tensor)
-                stored = tensor.element.stored_as
-                self.arguments.append(p.Descriptor(self._address(tensor), stored, shape, strides, steps))
-                return Variable(f"tensordesc<{stored}{list(box)}>")
-        assert argument is None or isinstance(argument, bool | int | float | str), f"{argument!r} is not an argument"
-        return Fixed(argument)
+                return Variable, "*i32", 4
+        assert isinstance(argument, bool | int | float | str), f"{argument!r} is not an argument"
+        return Fixed, argument, repr(argument)  # 0.0 equals -0.0.
 
     def _address(self, tensor: Tensor) -> p.Pointer:
-        return p.Pointer(self._assembly.buffer(tensor.storage), tensor.layout.offset * tensor.element.size)
+        return _pointer(self._assembly.buffer(tensor.storage), tensor.layout.offset * tensor.element.size)
 
-    def _pointer(self, tensor: Tensor, role: list[Tensor]) -> Variable:
+    def _pointer(self, tensor: Tensor, role: list[Tensor]) -> _Signature:
         role.append(tensor)
+        self._largest = max(self._largest, tensor.storage.nbytes // tensor.element.size, math.prod(tensor.layout.shape))
         self.arguments.append(pointer := self._address(tensor))
-        return Variable("*" + tensor.element.stored_as, math.gcd(pointer.offset, 16))
+        return Variable, "*" + tensor.element.stored_as, math.gcd(pointer.offset, 16)
 
 
-def _needs_wide_offsets(argument: Any) -> bool:
-    match argument:
-        case tuple():
-            return any(map(_needs_wide_offsets, argument))
-        case c.Size(value) | c.Scratch(_, value):
-            return abs(value) >= _WIDE
-        case c.Written(tensor) | (Tensor() as tensor):
-            return max(tensor.storage.nbytes // tensor.element.size, math.prod(tensor.shape)) >= _WIDE
-    return False
+def _is_size(argument: p.Argument) -> bool:
+    return isinstance(argument, p.Scalar) and argument.type == "i32"
+
+
+@functools.lru_cache(maxsize=2048)
+def _kernel(function: str, signature: _Signature, wide: bool, *rest: Any) -> Kernel:
+    def parameter(kind: type, *fields: Any) -> Any:
+        if kind is Group:
+            return Group(tuple(parameter(*item) for item in fields[0]), fields[1])
+        if kind is c.Size:
+            multiple, value = fields
+            return Variable("i64" if wide else "i32", multiple) if value is None or wide else Fixed(value)
+        return Fixed(fields[0]) if kind is Fixed else kind(*fields)
+
+    return Kernel(function, parameter(*signature), *rest)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from weldnn.compiler.placement import Placement, padded_channels
 from weldnn.errors import ModelError
+from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.elements import FP32, Element, element_of
 from weldnn.graph.op import Op, as_tuple
@@ -19,7 +20,7 @@ from weldnn.kernels.common.access import Epilogue, Frame
 from weldnn.kernels.common.call import Target, Task
 from weldnn.kernels.common.layout import channels_last
 from weldnn.kernels.common.scalar import ONLY_FLOAT32
-from weldnn.kernels.common.tensor import Packing, Storage, Tensor
+from weldnn.kernels.common.tensor import Packing, Tensor
 from weldnn.kernels.elementwise.pointwise import Pointwise, frame_for
 
 Rule = TypeVar("Rule", bound=Callable[..., None])
@@ -45,10 +46,16 @@ def lowers(*kinds: type, epilogue: bool = True) -> Callable[[Rule], Rule]:
 
 def _check_float64(op: Fused, inputs: Iterable[Value]) -> None:
     """No tensor is stored in float64, but an epilogue may compute in it."""
+    if not any(isinstance(step.op, Map) and step.op.function in ONLY_FLOAT32 for step in op.steps):
+        return
     types = op.registers([value.type for value in inputs], lambda op, *types: op.infer(*types))
     for step in op.steps:
         if isinstance(step.op, Map) and step.op.function in ONLY_FLOAT32 and types[step.operands[0]].dtype == FLOAT64:
             raise Unsupported(f"{step.op} of float64 is not supported on the GPU")
+
+
+def _with_rank(b: Tracer, x: Value, rank: int) -> list[Value]:
+    return [b.reshape(x, (1,) * (rank - x.rank) + x.shape)]
 
 
 @dataclass(frozen=True)
@@ -79,10 +86,10 @@ class Lowering:
         self.target, self.users = target, graph.users()
         self.constants = Tracer()
         """For rearranging weights, which it folds lazily."""
-        self._graph, self._placement = graph, Placement(graph)
+        self._graph, self._placement = graph, Placement(graph, self.users)
         self._tensors: dict[Value, Tensor] = {}
         self._copies: dict[tuple[Any, ...], Tensor] = {}
-        self._storages: dict[str, Storage] = {}
+        self._constants: dict[str, Tensor] = {}
         self._work: list[Work] = []
 
     def run(self) -> Lowered:
@@ -107,7 +114,8 @@ class Lowering:
 
     def emit(self, task: Task[Any], label: str = "") -> None:
         task.check_limits()
-        self._work.append(Work(task, self.node.names, label or str(self.node.op), self.node.describe()))
+        op = str(self.node.op)
+        self._work.append(Work(task, self.node.names, label or op, self.node.describe(op)))
 
     def multiplied_in(self) -> Element:
         return self.node.element or element_of(self.node.inputs[0].dtype)
@@ -129,11 +137,7 @@ class Lowering:
         """A value dense in this order of axes and, if given, with this type and padding; copied if need be."""
         order = tuple(order)
         if value.constant:
-            packing = Packing(value.constant, element or element_of(value.dtype), order, padded_to)
-            tensor = Tensor.allocate("constant", packing.element, value.shape, order, padded_to)
-            return replace(
-                tensor, storage=self._storages.setdefault(packing.key, replace(tensor.storage, packing=packing))
-            )
+            return self._packed(value.constant, order, element, padded_to)
         source = self._tensors[value]
         target = Tensor.allocate("arena", element or source.element, value.shape, order, padded_to)
         if (source.element, source.layout, source.padded_to) == (target.element, target.layout, target.padded_to):
@@ -143,6 +147,13 @@ class Lowering:
             self._copies[key] = target
             self.copy(source, target)
         return self._copies[key]
+
+    def _packed(self, constant: Constant, order: tuple[int, ...], element: Element | None, padded_to: int) -> Tensor:
+        packing = Packing(constant, element or element_of(constant.type.dtype), order, padded_to)
+        if packing.key not in self._constants:
+            tensor = Tensor.allocate("constant", packing.element, constant.type.shape, order, padded_to)
+            tensor.storage.packing, self._constants[packing.key] = packing, tensor
+        return self._constants[packing.key]
 
     def channels_last(self, value: Value, element: Element | None = None, least: int = 1) -> Tensor:
         """A value with one stride for each axis and its channels side by side, in aligned runs of `least` or more."""
@@ -183,7 +194,7 @@ class Lowering:
         operands = [self._operand(value, outputs[0], frame) for value in node.inputs[node.op.arity :]]
         frame = frame or frame_for(outputs, [x for x in operands if isinstance(x, Tensor)])
         anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
-        values = len(as_tuple(anchor.infer(*(value.type for value in inputs)))) if anchor else 0
+        values = len(as_tuple(anchor.infer(*[value.type for value in inputs]))) if anchor else 0
         results = tuple(zip(node.op.results, outputs, strict=True))
         approx = node.approx and all(tensor.element.is_half for tensor in outputs)
         return Epilogue(frame, values, tuple(operands), node.op.steps, results, approx=approx)
@@ -194,6 +205,7 @@ class Lowering:
         if value.type.size == 1:
             return value.constant.array
         rank = len(output.shape)
-        whole = self.constants.reshape(self.constants.wrap(value.constant), (1,) * (rank - value.rank) + value.shape)
+        whole = self.constants.wrap(value.constant)
+        (whole,) = self.constants.once(_with_rank, [whole], rank)
         padded_to = output.padded_to if output.padded_to and whole.shape[1] > 1 else 0
         return self.arranged(whole, output.layout.order, padded_to=padded_to)

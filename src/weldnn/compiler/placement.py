@@ -34,8 +34,8 @@ def part_of(whole: Tensor, axis: int, span: range) -> Tensor | None:
 
 
 class Placement:
-    def __init__(self, graph: Graph) -> None:
-        self._users = graph.users()
+    def __init__(self, graph: Graph, users: dict[Value, list[Node | None]]) -> None:
+        self._users = users
         self.outputs = {
             name: Tensor.allocate("output", element_of(value.dtype), value.shape)
             for name, value in graph.outputs.items()

@@ -16,7 +16,7 @@ from weldnn.kernels.common.call import Target
 from weldnn.kernels.common.tensor import Packing
 from weldnn.passes import for_kernels
 from weldnn.plan.kernel import Kernel
-from weldnn.plan.plan import Plan, Schedule
+from weldnn.plan.plan import Launch, Plan, Schedule
 
 DEFAULT_SCHEDULE = Schedule.OVERLAP | Schedule.RELEASE_LATE | Schedule.PREFETCH | Schedule.BACKWARDS
 
@@ -67,14 +67,16 @@ def at_other_sizes(lowered: Lowered, target: Target) -> Iterator[Kernel]:
 def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
     assembly = Assembly()
     for work, choice in zip(lowered.work, choices, strict=True):
-        assembly.add(work, choice)
+        assembly.add(work, choice, int(DEFAULT_SCHEDULE))
     return Planned(scheduled(assembly.finish(lowered.inputs, lowered.outputs), DEFAULT_SCHEDULE), assembly.packings)
 
 
 def scheduled(plan: Plan, schedule: int) -> Plan:
     """The plan with these flags on every launch; but with `BACKWARDS`, each goes against its latest producer."""
-    flags: list[int] = []
+    launches: list[Launch] = []
+    backwards = int(Schedule.BACKWARDS)
     for launch in plan.launches:
-        turn = launch.after and not flags[launch.after[-1]] & Schedule.BACKWARDS
-        flags.append(int(schedule) if turn else int(schedule) & ~int(Schedule.BACKWARDS))
-    return replace(plan, launches=tuple(replace(one, schedule=f) for one, f in zip(plan.launches, flags, strict=True)))
+        turn = launch.after and not launches[launch.after[-1]].schedule & backwards
+        flags = int(schedule) if turn else int(schedule) & ~backwards
+        launches.append(launch if launch.schedule == flags else replace(launch, schedule=flags))
+    return replace(plan, launches=tuple(launches))

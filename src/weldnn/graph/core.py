@@ -145,8 +145,9 @@ class Node:
     def name(self) -> str:
         return "+".join(self.names)
 
-    def describe(self) -> str:
-        return f"{self.origin + ': ' if self.origin else ''}node '{self.name}' ({self.op})"
+    def describe(self, op: str = "") -> str:
+        """`op` is the operator's text, if the caller has it already."""
+        return f"{self.origin + ': ' if self.origin else ''}node '{self.name}' ({op or self.op})"
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """The types of element that kernels store and multiply."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,15 +21,15 @@ class Element:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.dtype.itemsize
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.digits > 0
 
-    @property
+    @functools.cached_property
     def is_half(self) -> bool:
         return self.is_float and self.size == 2
 
@@ -60,6 +61,7 @@ ELEMENTS = {element.name: element for element in (FP32, TF32, FP16, BF16, BOOL, 
 I32, I64 = ELEMENTS["i32"], ELEMENTS["i64"]
 
 
+@functools.cache
 def element_of(dtype: DType) -> Element:
     for element in ELEMENTS.values():
         if element.dtype == dtype:

@@ -42,11 +42,14 @@ def arena_users(plan: Plan) -> dict[int, list[int]]:
     return users
 
 
-def successions(plan: Plan) -> Iterator[tuple[int, int]]:
-    """Each (earlier, later) pair of arena buffers where the later takes over some of the earlier's bytes."""
+def successions(plan: Plan, users: Iterable[int] = ()) -> Iterator[tuple[int, int]]:
+    """Each (earlier, later) pair of arena buffers where the later takes over some of the earlier's bytes.
+
+    `users` is the plan's `arena_users`, if the caller has them.
+    """
     starts: list[int] = [0]
     owners: list[int | None] = [None]
-    for index in arena_users(plan):
+    for index in users or arena_users(plan):
         start = plan.buffers[index].offset
         end = start + plan.buffers[index].nbytes
         first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end)
@@ -65,10 +68,11 @@ def allocate(plan: Plan) -> Plan:
         if buffer.kind not in ("arena", "constant"):
             offsets[index] = ends[buffer.kind]
             ends[buffer.kind] += aligned(buffer.nbytes)
-    plan = replace(plan, buffers=tuple(replace(b, offset=offsets.get(i, 0)) for i, b in enumerate(plan.buffers)))
+    placed = [Buffer(b.kind, b.nbytes, offsets[i]) if offsets.get(i) else b for i, b in enumerate(plan.buffers)]
+    plan = replace(plan, buffers=tuple(placed))
 
     waits = [set(launch.after) for launch in plan.launches]
-    for earlier, later in successions(plan):
+    for earlier, later in successions(plan, users):
         for index in users[later]:
             waits[index].update(users[earlier])
     launches, sets = [], list[int]()
@@ -77,9 +81,10 @@ def allocate(plan: Plan) -> Plan:
         for index in sorted(wanted, reverse=True):
             if not implied >> index & 1:
                 direct.append(index)
-                implied |= _reach([index], sets)
+                implied |= sets[index] | 1 << index
         sets.append(implied)
-        launches.append(replace(launch, after=tuple(direct[::-1])))
+        after = tuple(direct[::-1])
+        launches.append(launch if after == launch.after else replace(launch, after=after))
     return replace(plan, launches=tuple(launches))
 
 
@@ -91,7 +96,7 @@ def _lifetimes(plan: Plan, users: dict[int, list[int]]) -> dict[int, tuple[int, 
         if plan.buffers[buffer].nbytes < _SMALL:
             needed = sum(1 << index for index in launches)
             later = range(last + 1, min(last + 1 + _REACH, len(before)))
-            last = max((index for index in later if before[index] & needed != needed), default=last)
+            last = max([index for index in later if before[index] & needed != needed], default=last)
         lifetimes[buffer] = launches[0], last
     return lifetimes
 

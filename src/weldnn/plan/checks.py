@@ -11,13 +11,13 @@ class BrokenPlan(AssertionError):
 
 def check(plan: Plan) -> None:
     for index, launch in enumerate(plan.launches):
-        if any(earlier >= index for earlier in launch.after):
+        if max(launch.after, default=-1) >= index:
             raise BrokenPlan(f"launch {index} waits for a later one")
         if any(plan.buffers[buffer].kind in ("input", "constant") for buffer in launch.writes):
             raise BrokenPlan(f"launch {index} writes to an input or a constant")
-        for argument in launch.arguments:
+        for argument in [x for x in launch.arguments if isinstance(x, (Pointer, Descriptor))]:
             pointer = argument.pointer if isinstance(argument, Descriptor) else argument
-            if isinstance(pointer, Pointer) and not 0 <= pointer.offset < max(plan.buffers[pointer.buffer].nbytes, 1):
+            if pointer.offset and not 0 <= pointer.offset < plan.buffers[pointer.buffer].nbytes:
                 raise BrokenPlan(f"launch {index} points outside buffer {pointer.buffer}")
 
     before, users = ancestors(plan.launches), arena_users(plan)
@@ -30,7 +30,7 @@ def check(plan: Plan) -> None:
         does, did = ("writes" if one.written else "reads" for one in (region, other))
         what = f"launch {index} {does} bytes of buffer {region.buffer}"
         raise BrokenPlan(f"{what} without waiting for launch {earlier}, which {did} them")
-    for earlier, later in successions(plan):
+    for earlier, later in successions(plan, users):
         needed = sum(1 << index for index in users[earlier])
         for index in users[later]:
             if before[index] & needed != needed:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,18 @@ class Kernel:
     stages: int
     cached: bool = False
     """Whether its copies into shared memory pass through the L1 cache, which pays where windows overlap."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the hash, which differs between processes."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Plans look their kernels up many times, and the parameters are a deep tree."""
+        return hash(tuple(self.__getstate__().values()))
 
     @property
     def name(self) -> str:

@@ -28,6 +28,8 @@ def races(plan: Plan, before: Sequence[int]) -> Iterator[tuple[Access, Access]]:
         for region in launch.regions:
             accesses[region.buffer].append((index, region))
     for buffer, own in accesses.items():
+        if _is_written_once(own, before):
+            continue
         suspects = _suspects([region for _, region in own], plan.buffers[buffer].nbytes)
         for (index, region), bits in zip(own, suspects, strict=True):
             while bits:
@@ -37,6 +39,12 @@ def races(plan: Plan, before: Sequence[int]) -> Iterator[tuple[Access, Access]]:
                 ordered = earlier == index or before[index] >> earlier & 1
                 if not ordered and np.shares_memory(_addresses(region), _addresses(other)):
                     yield (earlier, other), (index, region)
+
+
+def _is_written_once(accesses: Sequence[Access], before: Sequence[int]) -> bool:
+    """Whether only the first launch writes, and all the others wait for it. Most buffers are so."""
+    first = accesses[0][0]
+    return all(index == first or (before[index] >> first & 1 and not region.written) for index, region in accesses)
 
 
 def _suspects(regions: Sequence[Region], nbytes: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Launches as one CUDA graph."""
 
 import ctypes
+import functools
 import statistics
 import struct
 from collections.abc import Mapping, Sequence
@@ -8,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from cuda.bindings import driver as cu
 
 from weldnn.graph.elements import ELEMENTS
+from weldnn.graph.types import Shape
 from weldnn.plan.kernel import Binary, Kernel
 from weldnn.plan.plan import Descriptor, FaultFlag, Launch, Pointer, Scalar, Schedule
 from weldnn.runtime.gpu import Gpu, check, driver_version
 from weldnn.runtime.memory import Stream, owning
 
-_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
+_FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f", "pointer": "<Q"}
+_PACK = {type: struct.Struct(format).pack for type, format in _FORMATS.items()}
 _MAP_TYPES = {"fp16": "FLOAT16", "bf16": "BFLOAT16", "fp32": "FLOAT32"}
 _add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)  # CUDA 13 dropped the suffix.
 _ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
@@ -25,6 +28,8 @@ class Function:
     def __init__(self, gpu: Gpu, name: str, binary: Binary) -> None:
         self.threads, self.shared, self.descriptors = binary.threads, binary.shared, binary.descriptors
         self.binary = binary
+        self.tensor_map = functools.lru_cache(maxsize=64)(_tensor_map)
+        """Those of the weights are the same in every plan."""
         module = check(cu.cuModuleLoadData(binary.cubin), f"loading the kernel {name}")
         owning(self, gpu, cu.cuModuleUnload, module)
         self.handle = check(cu.cuModuleGetFunction(module, name.encode()))
@@ -33,14 +38,16 @@ class Function:
             check(cu.cuFuncSetAttribute(self.handle, limit, binary.shared))
 
 
-def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequence[int]) -> bytes:
-    size, steps = ELEMENTS[descriptor.element].size, (descriptor.steps or (1,) * len(box))[::-1]
+def _tensor_map(
+    element: str, address: int, shape: Shape, strides: Shape, steps: Shape, swizzle: int, *box: int
+) -> bytes:
+    size, steps = ELEMENTS[element].size, (steps or (1,) * len(box))[::-1]
     encoded = cu.cuTensorMapEncodeTiled(
-        getattr(cu.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + _MAP_TYPES[descriptor.element]),
+        getattr(cu.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + _MAP_TYPES[element]),
         len(box),
         address,
-        [cu.cuuint64_t(n) for n in descriptor.shape[::-1]],
-        [cu.cuuint64_t(stride * size) for stride in descriptor.strides[-2::-1]],
+        [cu.cuuint64_t(n) for n in shape[::-1]],
+        [cu.cuuint64_t(stride * size) for stride in strides[-2::-1]],
         [cu.cuuint32_t(n * step) for n, step in zip(box[::-1], steps, strict=True)],
         [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -49,7 +56,7 @@ def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequenc
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     packed = bytearray(ctypes.string_at(check(encoded, "describing a tensor to TMA").getPtr(), 128))
-    last_byte = size * sum((n - 1) * stride for n, stride in zip(descriptor.shape, descriptor.strides, strict=True))
+    last_byte = size * sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     if last_byte < 128 << 10 and driver_version() <= 13010:
         packed[10] &= ~0x20  # These drivers may set this bit wrongly. Triton and CUTLASS clear it too.
     return bytes(packed)
@@ -58,19 +65,19 @@ def _tensor_map(descriptor: Descriptor, address: int, swizzle: int, box: Sequenc
 def _parameters(launch: Launch, function: Function, addresses: Sequence[int], faults: int) -> list[bytes]:
     packed, expected = [], iter(function.descriptors)
     for argument in launch.arguments:
-        match argument:
-            case Pointer(buffer, offset):
-                packed.append(struct.pack("<Q", addresses[buffer] + offset))
-            case Scalar(type, value):
-                packed.append(struct.pack(_FORMATS[type], value))
-            case FaultFlag(index):
-                packed.append(struct.pack("<Q", faults + 4 * index))
-            case Descriptor(pointer, _, shape, strides):
-                swizzle, *box = next(expected)
-                packed.append(_tensor_map(argument, addresses[pointer.buffer] + pointer.offset, swizzle, box))
-                packed += [struct.pack("<i", n) for n in shape] + [struct.pack("<q", n) for n in strides]
-            case _:
-                packed.append(struct.pack(_FORMATS[argument.type], launch.schedule))
+        if isinstance(argument, Scalar):
+            packed.append(_PACK[argument.type](argument.value))
+        elif isinstance(argument, Pointer):
+            packed.append(_PACK["pointer"](addresses[argument.buffer] + argument.offset))
+        elif isinstance(argument, Descriptor):
+            address, geometry = addresses[argument.pointer.buffer] + argument.pointer.offset, next(expected)
+            shape, strides = argument.shape, argument.strides
+            packed.append(function.tensor_map(argument.element, address, shape, strides, argument.steps, *geometry))
+            packed += *map(_PACK["i32"], shape), *map(_PACK["i64"], strides)
+        elif isinstance(argument, FaultFlag):
+            packed.append(_PACK["pointer"](faults + 4 * argument.index))
+        else:
+            packed.append(_PACK[argument.type](launch.schedule))
     return [*packed, bytes(8), bytes(8)]  # Triton adds two pointers, to scratch memory that these kernels do not use.
 
 
@@ -118,10 +125,11 @@ class LaunchGraph:
     ) -> None:
         self._stream, self._functions = stream, [functions[launch.kernel] for launch in launches]
         graph, nodes = check(cu.cuGraphCreate(0)), []
+        edges = _edge(False), _edge(stream.gpu.arch >= 90)
         try:
             for launch, function in zip(launches, self._functions, strict=True):
                 nodes.append(_add_node(graph, launch, function, _parameters(launch, function, addresses, faults)))
-                edge = _edge(bool(launch.schedule & Schedule.OVERLAP) and stream.gpu.arch >= 90)
+                edge = edges[bool(launch.schedule & Schedule.OVERLAP.value)]
                 for earlier in launch.after:
                     check(_add_edges(graph, [nodes[earlier]], [nodes[-1]], [edge], 1))
             self._handle = check(cu.cuGraphInstantiate(graph, 0), "instantiating a CUDA graph")

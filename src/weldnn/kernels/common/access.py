@@ -7,8 +7,9 @@ functions that `read`, `fetch` and `finish` call.
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import triton
 import triton.language as tl
@@ -26,6 +27,13 @@ class Frame:
     columns: tuple[int, ...]
     split: Shape | None = None
     """If given, tensors are reshaped to this, and the rows and columns name its axes."""
+    height: int = field(init=False)
+    width: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        size = (self.split or self.shape).__getitem__
+        object.__setattr__(self, "height", math.prod(map(size, self.rows)))
+        object.__setattr__(self, "width", math.prod(map(size, self.columns)))
 
     @classmethod
     def of(cls, shape: Shape, order: tuple[int, ...]) -> Frame:
@@ -33,23 +41,20 @@ class Frame:
         return cls(shape, order[:-1], order[-1:])
 
     @property
-    def height(self) -> int:
-        return math.prod((self.split or self.shape)[axis] for axis in self.rows)
-
-    @property
-    def width(self) -> int:
-        return math.prod((self.split or self.shape)[axis] for axis in self.columns)
-
-    @property
     def by_channel(self) -> bool:
         """Whether the columns are the channels, so that a tile can cover a tensor's padding."""
         return self.columns == (1,) and self.split is None
 
     def modes(self, layout: Layout) -> tuple[Modes, Modes]:
-        whole = layout.broadcast(self.shape)
-        split = whole.reshape(self.split) if self.split else whole
-        assert split is not None
-        return split.modes(self.rows), split.modes(self.columns)
+        return _modes(layout, self.shape, self.split, self.rows, self.columns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _modes(layout: Layout, shape: Shape, split: Shape | None, rows: Shape, columns: Shape) -> tuple[Modes, Modes]:
+    whole = layout.broadcast(shape)
+    parts = whole.reshape(split) if split else whole
+    assert parts is not None
+    return parts.modes(rows), parts.modes(columns)
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ class Epilogue:
     @property
     def width(self) -> int:
         """The columns that the kernel must cover: padding is filled with zeros."""
-        return max(self.frame.width, *(tensor.padded_to for _, tensor in self.outputs))
+        return max(self.frame.width, *[tensor.padded_to for _, tensor in self.outputs])
 
     @property
     def scatters(self) -> bool:

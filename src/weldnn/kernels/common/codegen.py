@@ -1,5 +1,6 @@
 """Writes the Triton source of readers and epilogues."""
 
+import functools
 import math
 from typing import Any
 
@@ -26,6 +27,7 @@ _OPERATORS |= {"bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 """Written in place, which compiles faster than a call."""
 
 
+@functools.cache
 def register_type(dtype: DType) -> str:
     return {"float16": "tl.float32", "bool": "tl.int1"}.get(dtype.name, f"tl.{dtype}")
 
@@ -60,8 +62,7 @@ class Code:
             else:
                 value = _literal(operand)
             lines.append(f"r{len(lines)} = {value}")
-        for step in epilogue.steps:
-            lines.append(f"r{len(lines)} = {_step(step, epilogue.approx)}")
+        lines += _steps(epilogue.steps, len(lines), epilogue.approx)
         lines += [self._store(f"r{register}", tensor, epilogue) for register, tensor in epilogue.outputs]
         self._function(f"{name}_fetch(a, m, c, rows, columns)", [f"return ({', '.join(loads or ['rows'])},)"])
         self._function(f"{name}_finish(a, values, operands, m, c, rows, columns)", lines)
@@ -91,30 +92,43 @@ class Code:
         return "columns" if width >= epilogue.width else f"(columns & (c < {self._item(Aligned(width))}))"
 
     def _offsets(self, tensor: Tensor, frame: Frame) -> tuple[str, str]:
-        rows, columns = frame.modes(tensor.layout)
-        return self._offset("m", rows), self._offset("c", columns)
-
-    def _offset(self, index: str, modes: Modes) -> str:
-        terms = []
-        for position, (size, stride) in enumerate(modes):
-            if stride:
-                inner = math.prod(mode.size for mode in modes[position + 1 :])
-                term = index if inner == 1 else f"{index} // {self._item(Aligned(inner))}"
-                term += f" % {self._item(Aligned(size))}" if position else ""
-                terms.append(term if stride == 1 else f"{term} * {self._item(Aligned(stride))}")
-        return " + ".join(terms)
+        rows, columns, sizes = _offsets(*frame.modes(tensor.layout), len(self.items))
+        self.items += sizes
+        return rows, columns
 
     def _item(self, item: Any) -> str:
         self.items.append(item)
         return f"a[{len(self.items) - 1}]"
 
     def _function(self, signature: str, lines: list[str]) -> None:
-        self.source += f"\n@triton.jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in lines)
+        self.source += "\n    ".join([f"\n@triton.jit\ndef {signature}:", *lines]) + "\n"
+
+
+@functools.lru_cache(maxsize=1024)
+def _offsets(rows: Modes, columns: Modes, first: int) -> tuple[str, str, tuple[Aligned, ...]]:
+    """The offsets of a row and a column, and the sizes that they take as the items from `first` on."""
+    sizes: list[Aligned] = []
+
+    def item(size: int) -> str:
+        sizes.append(Aligned(size))
+        return f"a[{first + len(sizes) - 1}]"
+
+    def offset(index: str, modes: Modes) -> str:
+        terms = []
+        for position, (size, stride) in enumerate(modes):
+            if stride:
+                inner = math.prod(mode.size for mode in modes[position + 1 :])
+                term = index if inner == 1 else f"{index} // {item(inner)}"
+                term += f" % {item(size)}" if position else ""
+                terms.append(term if stride == 1 else f"{term} * {item(stride)}")
+        return " + ".join(terms)
+
+    return offset("m", rows), offset("c", columns), tuple(sizes)
 
 
 def _eviction(tensor: Tensor, epilogue: Epilogue) -> str:
-    whole = tensor.nbytes >= epilogue.frame.height * epilogue.frame.width
-    return ", eviction_policy='evict_first'" if epilogue.streaming and whole else ""
+    streams = epilogue.streaming and tensor.nbytes >= epilogue.frame.height * epilogue.frame.width
+    return ", eviction_policy='evict_first'" if streams else ""
 
 
 def _unpacked(loaded: str, element: Element) -> str:
@@ -127,6 +141,11 @@ def _literal(number: Array) -> str:
     value = number.item()
     text = repr(value) if math.isfinite(value) else f"float('{value}')"
     return f"tl.full((1, 1), {text}, {register_type(number.dtype)})"
+
+
+@functools.lru_cache(maxsize=512)
+def _steps(steps: tuple[Step, ...], first: int, approx: bool) -> tuple[str, ...]:
+    return tuple(f"r{register} = {_step(step, approx)}" for register, step in enumerate(steps, first))
 
 
 def _step(step: Step, approx: bool) -> str:

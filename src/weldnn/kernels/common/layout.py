@@ -6,9 +6,9 @@ channels-last tensor a view, and so too a channel shuffle and nearest-neighbour 
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from weldnn.graph.types import Shape
@@ -34,49 +34,65 @@ def coalesce(modes: Iterable[Mode]) -> Modes:
     return tuple(merged)
 
 
+@functools.cache
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1) if rank > 1 else tuple(range(rank))
 
 
-@dataclass(frozen=True)
-class Layout:
+_cached = functools.lru_cache(maxsize=2048)
+"""Tensors share few layouts, and those of weights are the same in every plan."""
+
+
+class Layout(NamedTuple):
     """Strides and the offset are in elements. A method that cannot give a view gives None."""
 
     axes: tuple[Modes, ...]
     offset: int = 0
 
-    @classmethod
-    def dense(cls, shape: Shape, order: Sequence[int] | None = None, pitch: int = 0) -> Layout:
+    @staticmethod
+    @_cached
+    def dense(shape: Shape, order: tuple[int, ...] | None = None, pitch: int = 0) -> Layout:
         """`order` lists the axes from the outermost. The innermost takes up `pitch` elements, if that is more."""
         strides, stride = {}, 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = stride
             stride, pitch = stride * max(shape[axis], pitch), 0
-        return cls(tuple(coalesce([Mode(n, strides[axis])]) for axis, n in enumerate(shape)))
+        return Layout(tuple(coalesce([Mode(n, strides[axis])]) for axis, n in enumerate(shape)))
 
     @property
+    @_cached
     def shape(self) -> Shape:
         return tuple(math.prod(mode.size for mode in modes) for modes in self.axes)
 
     @property
+    @_cached
     def simple(self) -> bool:
         return all(len(modes) <= 1 for modes in self.axes)
 
     @property
+    @_cached
     def strides(self) -> Shape:
         """Each axis's innermost stride; 0 for size 1."""
         return tuple(modes[-1].stride if modes else 0 for modes in self.axes)
 
     @property
+    @_cached
     def order(self) -> tuple[int, ...]:
         """The axes from the outermost. One that has no stride comes first."""
         steps = [min((abs(mode.stride) for mode in modes if mode.stride), default=math.inf) for modes in self.axes]
         return tuple(sorted(range(len(steps)), key=lambda axis: -steps[axis]))
 
+    @property
+    @_cached
+    def distinct(self) -> int:
+        """How many elements it reaches."""
+        return math.prod(mode.size for modes in self.axes for mode in modes if mode.stride)
+
     def modes(self, axes: Iterable[int]) -> Modes:
         """The modes of one index that counts through these axes."""
         return coalesce(mode for axis in axes for mode in self.axes[axis])
 
+    @_cached
     def alignment(self, inner: int) -> int:
         """The largest of 1, 2, 4 and 8 elements that every run along this axis starts at a multiple of."""
         if self.axes[inner] not in ((), (Mode(self.shape[inner], 1),)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,10 +22,10 @@ class Packing:
     element: Element
     order: tuple[int, ...]
     pitch: int
+    key: str = field(init=False)
 
-    @property
-    def key(self) -> str:
-        return f"{self.constant.key} {self.element} {self.order} {self.pitch}"
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", f"{self.constant.key} {self.element.name} {self.order} {self.pitch}")
 
     def array(self) -> Array:
         source = np.atleast_1d(self.constant.array.transpose(self.order))
@@ -77,9 +77,8 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """The bytes of its distinct elements."""
-        sizes = (mode.size for modes in self.layout.axes for mode in modes if mode.stride)
-        return math.prod(sizes) * self.element.size
+        return self.layout.distinct * self.element.size
 
     def view(self, layout: Layout) -> Tensor:
         same_channels = len(layout.axes) > 1 and self.padded_to and layout.axes[1] == self.layout.axes[1] != ()
-        return replace(self, layout=layout, padded_to=self.padded_to if same_channels else 0)
+        return Tensor(self.storage, self.element, layout, self.padded_to if same_channels else 0, self.contents)

@@ -1,5 +1,6 @@
 """A sliding window's geometry, as kernels take it."""
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -26,6 +27,7 @@ class Axis(NamedTuple):
 UNIT_AXIS = Axis(1, 1, 0, 1, 0, 1, 1)
 
 
+@functools.lru_cache(maxsize=512)
 def check_axes(window: Window, spatial: Shape) -> None:
     """Kernels tell padding from input by comparing positions as 32-bit numbers."""
     for size, pads, overhang in zip(spatial, window.pads, window.overhang, strict=True):
@@ -33,6 +35,7 @@ def check_axes(window: Window, spatial: Shape) -> None:
         require(padded < 1 << 31, f"a window on the GPU slides along fewer than 2³¹ positions, not {padded}")
 
 
+@functools.lru_cache(maxsize=512)
 def window_axes(window: Window, spatial: Shape, pitches: Shape, fixed_steps: bool = True) -> tuple[Axis, ...]:
     """With `fixed_steps`, the window's strides and dilations are compiled in."""
     step = int if fixed_steps else Size

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weldnn.graph.types import require
+from weldnn.graph.types import Unsupported
 from weldnn.graph.window import MOST_MASKED_TAPS
 from weldnn.kernels.common.access import fetch, finish
 from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task, cdiv
@@ -16,7 +16,7 @@ from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.window import Axis, check_axes, origins, shifts, window_axes
 from weldnn.kernels.conv import tma
 from weldnn.kernels.conv.problem import ConvConfig, ConvProblem, Operand
-from weldnn.kernels.conv.search import candidates, untuned, usual
+from weldnn.kernels.conv.search import Extents, candidates, untuned, usual
 from weldnn.kernels.conv.split_k import share, split_k_of, store_partial, sum_partials
 
 
@@ -190,18 +190,19 @@ class Convolution(Task[ConvConfig]):
     def check_limits(self) -> None:
         for operand in self.problem.operands:
             window = operand.window
-            require(window.is_maskable, f"the sides of a padded window {window.size} add up to over {MOST_MASKED_TAPS}")
+            if not window.is_maskable:
+                raise Unsupported(f"the sides of a padded window {window.size} add up to over {MOST_MASKED_TAPS}")
             if operand.pixel_pitch is None:
                 check_axes(window, operand.x.shape[2:])
 
     def configs(self, target: Target) -> Sequence[ConvConfig]:
-        return candidates(self.problem, target)
+        return candidates(Extents.of(self.problem), target)
 
     def untuned(self, target: Target) -> ConvConfig:
-        return untuned(self.problem, target)
+        return untuned(Extents.of(self.problem), target)
 
     def usual(self, target: Target) -> Sequence[ConvConfig]:
-        return usual(self.problem, target)
+        return usual(Extents.of(self.problem), target)
 
     def call(self, config: ConvConfig) -> Call:
         p = self.problem

@@ -1,7 +1,6 @@
 """A convolution as its kernels see it, and the ways to run one."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from weldnn.graph.elements import Element
@@ -18,13 +17,18 @@ class Operand:
     x: Tensor
     w: Tensor
     window: Window
+    pixel_pitch: int | None = field(init=False)
+    """The stride between pixels, if the input is simply a matrix of them."""
 
-    @cached_property
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pixel_pitch", self._pixel_pitch())
+
+    @property
     def channels(self) -> int:
         """Of one group, with their padding."""
-        return self.w.width
+        return self.w.padded_to or self.w.layout.shape[1]
 
-    @cached_property
+    @property
     def depth(self) -> int:
         return self.window.taps * self.channels
 
@@ -33,14 +37,12 @@ class Operand:
         """How much of the weights can be fetched ahead."""
         return self.w.storage.nbytes >> 10 if self.w.storage.kind == "constant" else 0
 
-    @cached_property
-    def pixel_pitch(self) -> int | None:
-        """The stride between pixels, if the input is simply a matrix of them."""
+    def _pixel_pitch(self) -> int | None:
         window, layout = self.window, self.x.layout
-        modes = layout.modes(channels_last(len(layout.axes))[:-1])
-        if window.taps > 1 or max(window.strides) > 1 or any(map(any, window.pads)) or len(modes) > 1:
+        if window.taps > 1 or max(window.strides) > 1 or any(map(any, window.pads)):
             return None
-        return modes[0].stride if modes else self.channels
+        modes = layout.modes(channels_last(len(layout.axes))[:-1])
+        return None if len(modes) > 1 else modes[0].stride if modes else self.channels
 
 
 @dataclass(frozen=True)
@@ -52,21 +54,21 @@ class ConvProblem:
     element: Element
     flops: int
 
-    @cached_property
+    @property
     def pixels(self) -> int:
         return self.out.frame.height
 
-    @cached_property
+    @property
     def filters(self) -> int:
         """Of one group."""
         return self.out.frame.width // self.groups
 
-    @cached_property
+    @property
     def width(self) -> int:
         """The columns of one group: its filters, and the output's padding."""
         return self.out.width // self.groups
 
-    @cached_property
+    @property
     def stores_along_pixels(self) -> bool:
         rows = [self.out.frame.modes(tensor.layout)[0] for _, tensor in self.out.outputs]
         return any(modes and modes[-1].stride == 1 for modes in rows)

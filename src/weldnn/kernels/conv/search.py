@@ -4,8 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from weldnn.graph.elements import FP32, TF32
+from weldnn.graph.elements import FP32, TF32, Element
+from weldnn.graph.window import Window
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.conv import tma
@@ -83,51 +85,71 @@ RANKED = 12
 """How many of the estimate's best are timed. On the benchmark's layers, all the others together gain under 1%."""
 
 
-def _shared_bytes(problem: ConvProblem, config: ConvConfig) -> int:
-    stages = config.stages + 2 * (problem.element is FP32)  # Its operands are split in two on the way.
-    return (config.rows + config.columns) * config.depth * problem.element.size * stages
+class Extents(NamedTuple):
+    """All that the choice for a problem depends on. Layers that agree in it share one search."""
+
+    pixels: int
+    width: int
+    groups: int
+    element: Element
+    windows: tuple[Window, ...]
+    channels: tuple[int, ...]
+    depths: tuple[int, ...]
+    residuals: tuple[int, ...]
+    """The bytes in an element of each operand of the epilogue that is as large as the result."""
+    scatters: bool
+    tma_sizes: tuple[int, ...]
+    """Empty if TMA does not suit it."""
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "Extents":
+        out, sizes = problem.out, tma.sizes(problem) if tma.suits(problem) else ()
+        windows, channels, depths = zip(*[(x.window, x.channels, x.depth) for x in problem.operands], strict=True)
+        residuals = [x.element.size for x in out.operands if isinstance(x, Tensor) and x.shape == out.frame.shape]
+        common = problem.pixels, problem.width, problem.groups, problem.element
+        return cls(*common, windows, channels, depths, tuple(residuals), out.scatters, sizes)
 
 
-def _steps(problem: ConvProblem, config: ConvConfig) -> int:
-    if config.box:
-        return sum(
-            cdiv(operand.window.taps * cdiv(operand.channels, config.depth), config.split_k)
-            for operand in problem.operands
-        )
-    return sum(cdiv(operand.depth, config.depth * config.split_k) for operand in problem.operands)
+def _shared_bytes(element: Element, config: ConvConfig) -> int:
+    stages = config.stages + 2 * (element is FP32)  # Its operands are split in two on the way.
+    return (config.rows + config.columns) * config.depth * element.size * stages
 
 
-def _programs(problem: ConvProblem, config: ConvConfig) -> int:
-    down = math.prod(map(cdiv, tma.sizes(problem), config.box)) if config.box else cdiv(problem.pixels, config.rows)
+def _steps(problem: Extents, config: ConvConfig) -> int:
+    steps = 0
+    for depth, channels in zip(problem.depths, problem.channels, strict=True):
+        whole = depth // channels * cdiv(channels, config.depth) if config.box else cdiv(depth, config.depth)
+        steps += cdiv(whole, config.split_k)
+    return steps
+
+
+def _programs(problem: Extents, config: ConvConfig) -> int:
+    down = math.prod(map(cdiv, problem.tma_sizes, config.box)) if config.box else cdiv(problem.pixels, config.rows)
     return down * cdiv(problem.width, config.columns) * problem.groups * config.split_k
 
 
-def _together(problem: ConvProblem, config: ConvConfig, target: Target) -> int:
+def _together(problem: Extents, config: ConvConfig, target: Target) -> int:
     """How many programs fit on one SM."""
     registers = 32 * config.warps * 56 + config.rows * config.columns * (1.2 + 0.5 * config.early)
-    fitting = min(target.shared_memory // _shared_bytes(problem, config), int(65536 // registers))
+    fitting = min(target.shared_memory // _shared_bytes(problem.element, config), int(65536 // registers))
     return config.persistent // target.sms or max(1, fitting)
 
 
-def _registers(problem: ConvProblem, config: ConvConfig) -> float:
+def _registers(problem: Extents, config: ConvConfig) -> float:
     """What a thread holds during the main loop, where the tensor cores take their operands from registers."""
     size, threads = problem.element.size, 32 * config.warps
     sums = config.rows * config.columns / threads
     side = math.sqrt(32 * sums)  # Of a warp's part of the tile.
     fragments = 2 * side * config.depth * size / (4 * 32)
-    copied = min(math.gcd(operand.channels * size, 16) for operand in problem.operands)
+    copied = min(math.gcd(channels * size, 16) for channels in problem.channels)
     addresses = 3 * (config.rows + config.columns) * config.depth * size / (copied * threads)
-    early = sum(sums * x.element.size / 4 for x in _residuals(problem)) if config.early else 0
+    early = sum(sums * residual / 4 for residual in problem.residuals) if config.early else 0
     return (sums + fragments) * (2 if problem.element is FP32 else 1) + addresses + early
 
 
-def _residuals(problem: ConvProblem) -> list[Tensor]:
-    return [x for x in problem.out.operands if isinstance(x, Tensor) and x.shape == problem.out.frame.shape]
-
-
-def _within_registers(problem: ConvProblem, config: ConvConfig) -> ConvConfig | None:
+def _within_registers(problem: Extents, config: ConvConfig) -> ConvConfig | None:
     """The tile, or a leaner form of it, that should not spill."""
-    sums = 32 if problem.out.scatters else 64
+    sums = 32 if problem.scatters else 64
     config = config._replace(warps=max(config.warps, config.rows * config.columns // (32 * sums)))
     if config.warps > 8:
         return None
@@ -136,7 +158,7 @@ def _within_registers(problem: ConvProblem, config: ConvConfig) -> ConvConfig | 
     return next((form for form in forms if _registers(problem, form) <= _REGISTERS), None)
 
 
-def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float:
+def _estimate(problem: Extents, config: ConvConfig, target: Target) -> float:
     """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
     rows, area, steps = config.rows, config.rows * config.columns, _steps(problem, config)
     if config.box:  # A narrow part is bound by reading the filters again from shared memory.
@@ -153,34 +175,44 @@ def _estimate(problem: ConvProblem, config: ConvConfig, target: Target) -> float
     return busy + cdiv(each, _together(problem, config, target)) * latency + merging + 0.35 * bool(config.box)
 
 
-def _fitted(problem: ConvProblem, target: Target, tiles: Sequence[_Tile], deepest: int) -> Iterator[ConvConfig]:
+def _fitted(problem: Extents, target: Target, tiles: Sequence[_Tile], deepest: int) -> list[ConvConfig]:
     """The tiles cut down to the problem and the GPU. A step takes no more than `deepest`."""
-    size, whole = problem.element.size, max(operand.depth for operand in problem.operands)
+    tallest = max(64, power_of_two(problem.pixels))
+    fitting = _cut(problem.element, problem.width, max(problem.depths), deepest, target.shared_memory, *tiles)
+    return [config for config in fitting if config.rows <= tallest]
+
+
+@functools.lru_cache(maxsize=1024)
+def _cut(element: Element, width: int, whole: int, deepest: int, shared: int, *tiles: _Tile) -> list[ConvConfig]:
+    configs = []
     for rows, columns, depth_bytes, warps, stages in tiles:
-        if problem.element is FP32 and rows * columns > 32 * warps * 64:  # It needs two accumulators.
+        if element is FP32 and rows * columns > 32 * warps * 64:  # It needs two accumulators.
             warps *= 2
-        if warps > 8 or rows > max(64, power_of_two(problem.pixels)):
+        if warps > 8:
             continue
-        columns = min(columns, max(16, power_of_two(problem.width)))
-        depth = max(16, min(depth_bytes // size, power_of_two(deepest)))
+        columns = min(columns, max(16, power_of_two(width)))
+        depth = max(16, min(depth_bytes // element.size, power_of_two(deepest)))
         early = rows * columns <= 2048 * warps or (whole <= 256 and rows * columns <= 4096 * warps)
         config = ConvConfig(rows, columns, depth, warps, min(stages, cdiv(whole, depth) + 1), early=early)
-        while _shared_bytes(problem, config) > target.shared_memory and config.stages > 2:
+        while _shared_bytes(element, config) > shared and config.stages > 2:
             config = config._replace(stages=config.stages - 1)
-        if _shared_bytes(problem, config) <= target.shared_memory:
-            yield config
+        if _shared_bytes(element, config) <= shared:
+            configs.append(config)
+    return configs
 
 
-def _splits(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
-    room = min(target.sms // _programs(problem, config), _steps(problem, config) // 2, 16)
-    return (config._replace(split_k=split_k) for split_k in {room, room // 2, room // 4} if split_k > 1)
+def _splits(problem: Extents, config: ConvConfig, target: Target) -> list[ConvConfig]:
+    if (room := target.sms // _programs(problem, config)) < 2:
+        return []
+    room = min(room, _steps(problem, config) // 2, 16)
+    return [config._replace(split_k=split_k) for split_k in {room, room // 2, room // 4} if split_k > 1]
 
 
 def _pointer_configs(
-    problem: ConvProblem, target: Target, tiles: Sequence[_Tile], lean: bool = False
+    problem: Extents, target: Target, tiles: Sequence[_Tile], lean: bool = False
 ) -> Iterator[ConvConfig]:
     tiles = tiles if target.tensor_cores else _FMA_TILES
-    for tile in _fitted(problem, target, tiles, max(operand.depth for operand in problem.operands)):
+    for tile in _fitted(problem, target, tiles, max(problem.depths)):
         if config := _within_registers(problem, tile) if lean else tile:
             yield config
             yield from _splits(problem, config, target)
@@ -207,52 +239,55 @@ def _usual_box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
 
 
 def _tma_configs(
-    problem: ConvProblem, target: Target, tiles: Sequence[_Tile], box_of: Callable[..., tuple[int, ...]]
+    problem: Extents, target: Target, tiles: Sequence[_Tile], box_of: Callable[..., tuple[int, ...]]
 ) -> Iterator[ConvConfig]:
-    if target.arch < 90 or not tma.suits(problem):
+    if target.arch < 90 or not problem.tma_sizes:
         return
-    sizes = tma.sizes(problem)
-    for tile in _fitted(problem, target, tiles, max(operand.channels for operand in problem.operands)):
+    sizes = problem.tma_sizes
+    for tile in _fitted(problem, target, tiles, max(problem.channels)):
         even = tile.rows == power_of_two(tile.rows)
         # The first operand of a product has 64 rows at least, and cannot be a box of several axes.
         config = tile._replace(box=box_of(sizes, tile.rows), swap_ab=len(sizes) > 1 or tile.rows < 64 or not even)
-        if (config.swap_ab and config.columns < 64) or not tma.fits(problem, config.box):
+        if (config.swap_ab and config.columns < 64) or not tma.fits(problem.windows, config.box):
             continue
         yield config
-        if even:  # In a loop over tiles, the assembler makes two products a step wait for each other.
+        if even:
             yield from _splits(problem, config, target)
-            yield from _persistent_configs(problem, config, target)
 
 
-def _persistent_configs(problem: ConvProblem, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
-    if len(problem.operands) > 1 or _programs(problem, config) <= 2 * target.sms:
+def _persistent_configs(problem: Extents, config: ConvConfig, target: Target) -> Iterator[ConvConfig]:
+    # In a loop over tiles, the assembler makes the two products of an uneven box wait for each other.
+    if config.split_k > 1 or config.rows != power_of_two(config.rows):
+        return
+    if len(problem.windows) > 1 or _programs(problem, config) <= 2 * target.sms:
         return
     # A residual that is loaded early is held once for each stage, and spills.
-    looped = config._replace(stages=max(config.stages, 3), early=config.early and not _residuals(problem))
-    area, shared = config.rows * config.columns, _shared_bytes(problem, looped)
+    looped = config._replace(stages=max(config.stages, 3), early=config.early and not problem.residuals)
+    area, shared = config.rows * config.columns, _shared_bytes(problem.element, looped)
     if together := min(target.shared_memory // (shared + 2 * area), 1 + (area <= 8192)):
         yield looped._replace(persistent=together * target.sms)
     if together < 2 <= target.shared_memory // (shared + area) and looped.warps == 4:
         yield looped._replace(persistent=2 * target.sms, early=False)  # One stores while the other multiplies.
 
 
-def _overlaps(problem: ConvProblem) -> bool:
-    window = problem.operands[0].window
-    return window.taps > math.prod(window.strides) and problem.operands[0].channels <= 64
+def _overlaps(problem: Extents) -> bool:
+    window = problem.windows[0]
+    return window.taps > math.prod(window.strides) and problem.channels[0] <= 64
 
 
-def _untuned_configs(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+def _untuned_configs(problem: Extents, target: Target) -> list[ConvConfig]:
     # The tiles are sized for sm_90, whose tensor cores read their operands from shared memory.
     configs = list(_pointer_configs(problem, target, _UNTUNED_TILES, lean=target.arch != 90))
-    deep = problem.operands[0].window.taps > 1 or problem.operands[0].channels >= 256
+    deep = problem.windows[0].taps > 1 or problem.channels[0] >= 256
     if deep and target.arch == 90:  # Other generations' use of TMA is left to the tuner, which checks it.
-        configs += [c for c in _tma_configs(problem, target, _UNTUNED_TMA_TILES, _usual_box) if not c.persistent]
+        configs += _tma_configs(problem, target, _UNTUNED_TMA_TILES, _usual_box)
     return configs
 
 
-def untuned(problem: ConvProblem, target: Target) -> ConvConfig:
+@functools.lru_cache(maxsize=1024)
+def untuned(problem: Extents, target: Target) -> ConvConfig:
     if target.interpreted:
-        depth = max(operand.depth for operand in problem.operands)
+        depth = max(problem.depths)
         rows, columns, depth = (min(max(power_of_two(n), 16), 512) for n in (problem.pixels, problem.width, depth))
         return ConvConfig(rows, columns, depth, 4, 1)
     # Near ties go to TMA, which the estimate underrates.
@@ -261,18 +296,19 @@ def untuned(problem: ConvProblem, target: Target) -> ConvConfig:
     )
 
 
-def usual(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+def usual(problem: Extents, target: Target) -> list[ConvConfig]:
     """One kernel serves every number of splits. Only small tiles of deep layers are split."""
     whole = [config for config in _untuned_configs(problem, target) if config.split_k == 1]
     return whole + [c._replace(split_k=2) for c in whole if c.rows * c.columns <= 4096 and _steps(problem, c) >= 16]
 
 
-def candidates(problem: ConvProblem, target: Target) -> list[ConvConfig]:
+def candidates(problem: Extents, target: Target) -> list[ConvConfig]:
     def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
         return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
 
     pointers = ranked(list(_pointer_configs(problem, target, _TILES)))
     boxes = list(_tma_configs(problem, target, _TMA_TILES, _box))
+    boxes += [looped for config in boxes for looped in _persistent_configs(problem, config, target)]
     best = ranked(pointers + boxes)[:RANKED]
     variants = [config._replace(early=not config.early) for config in [c for c in best if not c.persistent][:2]]
     variants += [c._replace(swap_ab=True) for c in pointers[:4] if (c.rows, c.columns, c.split_k) == (128, 64, 1)][:1]

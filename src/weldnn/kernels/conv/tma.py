@@ -8,15 +8,18 @@ A box of several axes is always the product's second operand. As the first, Trit
 which is slower and, in release 3.6, gives results that change from run to run.
 """
 
+import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from weldnn.graph.elements import FP32
+from weldnn.graph.window import Window
 from weldnn.kernels.common.access import fetch, finish
 from weldnn.kernels.common.call import Aligned, Call, Size, TensorMap, cdiv
 from weldnn.kernels.common.intrinsics import BACKWARDS, dot, prefetch, release, wait
@@ -203,6 +206,7 @@ def conv_tma(
     release(schedule)
 
 
+@functools.lru_cache(maxsize=1024)
 def parts_of(box: tuple[int, ...]) -> tuple[Part, ...]:
     """A box as ones whose sides are powers of two, largest first."""
 
@@ -213,22 +217,25 @@ def parts_of(box: tuple[int, ...]) -> tuple[Part, ...]:
     return tuple(Part(start, part, math.prod(part)) for start, part in spans)
 
 
-def _steps(operand: Operand) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=1024)
+def _steps(window: Window) -> tuple[int, ...]:
     """The strides at which the engine skips pixels. One with no tap or padding between them goes into the pitch."""
-    axes = zip(operand.window.strides, operand.window.size, operand.window.pads, strict=True)
+    axes = zip(window.strides, window.size, window.pads, strict=True)
     return (1, *(stride if taps > 1 or any(pads) else 1 for stride, taps, pads in axes))
 
 
-def fits(problem: ConvProblem, box: tuple[int, ...]) -> bool:
-    spans = (map(operator.mul, parts_of(box)[0].box, _steps(operand)) for operand in problem.operands)
+def fits(windows: Iterable[Window], box: tuple[int, ...]) -> bool:
+    spans = (map(operator.mul, parts_of(box)[0].box, _steps(window)) for window in windows)
     return max(map(max, spans)) <= _LONGEST_SIDE
 
 
 def suits(problem: ConvProblem) -> bool:
     def operand_suits(operand: Operand) -> bool:
-        aligned = operand.x.layout.alignment(1) == 8 and operand.channels % 8 == 0
-        strided = all(stride > 0 for stride, n in zip(operand.x.layout.strides, operand.x.shape, strict=True) if n > 1)
-        return aligned and strided and operand.channels >= 16 and max(_steps(operand)) <= _LONGEST_STEP
+        layout = operand.x.layout
+        if operand.channels < 16 or operand.channels % 8 or layout.alignment(1) != 8:
+            return False
+        strided = all(modes[-1].stride > 0 for modes in layout.axes if modes)
+        return strided and max(_steps(operand.window)) <= _LONGEST_STEP
 
     tensors = [*problem.out.tensors, *(tensor for operand in problem.operands for tensor in (operand.x, operand.w))]
     small = all(tensor.storage.nbytes < 1 << 31 for tensor in tensors)
@@ -245,7 +252,7 @@ def sizes(problem: ConvProblem) -> tuple[int, ...]:
 
 def _source(operand: Operand, config: ConvConfig, pixels: int) -> Source:
     x, w, window = operand.x, operand.w, operand.window
-    axes, steps = [Reach(0, 1, 1)], _steps(operand)
+    axes, steps = [Reach(0, 1, 1)], _steps(window)
     if len(config.box) == 1:
         shape, strides = [pixels], [operand.pixel_pitch or 0]
     else:
