@@ -38,7 +38,19 @@ class Value:
     It holds its node and its builder weakly, so a graph is no cycle, and its weights are freed as soon as it goes.
     """
 
-    __slots__ = ("_builder", "_node", "_type", "constant", "dtype", "element", "fits_half", "name", "shape", "type")
+    __slots__ = (
+        "_builder",
+        "_node",
+        "_type",
+        "_unbuilt",
+        "constant",
+        "dtype",
+        "element",
+        "fits_half",
+        "name",
+        "shape",
+        "type",
+    )
     __array_ufunc__ = None  # Makes `array * value` come here.
 
     def __init__(
@@ -49,6 +61,7 @@ class Value:
             self.type, self.shape, self.dtype = type, type.shape, type.dtype
         self._builder: Callable[[], Any] = weakref.ref(builder) if builder else _nothing
         self._node: Callable[[], Node | None] = _nothing
+        self._unbuilt = builder._unbuilt if builder else None
         self.fits_half = False
         """Whether it may be stored in half precision. `passes/half_range.py` works that out."""
         self.element: Element | None = None
@@ -63,7 +76,8 @@ class Value:
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         slots = (slot for slot in self.__slots__ if self._type or slot not in _TYPED)
-        return None, {slot: getattr(self, slot) for slot in slots} | {"_builder": _nothing, "_node": _nothing}
+        detached = {"_builder": _nothing, "_node": _nothing, "_unbuilt": None}
+        return None, {slot: getattr(self, slot) for slot in slots} | detached
 
     @property
     def node(self) -> Node | None:
