@@ -14,6 +14,7 @@ from weldnn.graph.elements import FP32, Element, element_of
 from weldnn.graph.op import Op, as_tuple
 from weldnn.graph.ops.fused import Fused, anchor_of
 from weldnn.graph.ops.pointwise import Map
+from weldnn.graph.ops.shape import Reshape
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT64, Array, Unsupported
 from weldnn.kernels.common.access import Epilogue, Frame
@@ -52,10 +53,6 @@ def _check_float64(op: Fused, inputs: Iterable[Value]) -> None:
     for step in op.steps:
         if isinstance(step.op, Map) and step.op.function in ONLY_FLOAT32 and types[step.operands[0]].dtype == FLOAT64:
             raise Unsupported(f"{step.op} of float64 is not supported on the GPU")
-
-
-def _with_rank(b: Tracer, x: Value, rank: int) -> list[Value]:
-    return [b.reshape(x, (1,) * (rank - x.rank) + x.shape)]
 
 
 @dataclass(frozen=True)
@@ -206,6 +203,7 @@ class Lowering:
             return value.constant.array
         rank = len(output.shape)
         whole = self.constants.wrap(value.constant)
-        (whole,) = self.constants.once(_with_rank, [whole], rank)
+        if value.rank < rank:
+            whole = self.constants.apply(Reshape((1,) * (rank - value.rank) + value.shape), whole)
         padded_to = output.padded_to if output.padded_to and whole.shape[1] > 1 else 0
         return self.arranged(whole, output.layout.order, padded_to=padded_to)

@@ -68,6 +68,10 @@ class Constant:
         return results
 
     @property
+    def is_computed(self) -> bool:
+        return self._array is not None
+
+    @property
     def record(self) -> tuple[TensorType, str, Array | None]:
         """What may be `remembered` of it: the arguments that make it again, without the array of a large one."""
         is_small = self.type.size <= SMALL  # It is copied, since a view would hold all of a file's bytes.

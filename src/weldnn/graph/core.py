@@ -150,6 +150,8 @@ class Node:
     """What it multiplies in, if not in its operands' own type."""
     approx: bool = field(default=False, init=False)
     """Whether quicker functions will do for results that are stored in half precision."""
+    expansion: tuple[Any, Any] = field(default=(None, None), init=False, repr=False)
+    """In a free graph: the inputs, but for their sizes, that `specialize` last gave it, and what it then recorded."""
 
     def __post_init__(self) -> None:
         for value in self.outputs:

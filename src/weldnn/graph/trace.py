@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -14,7 +15,7 @@ from weldnn.graph.builder import Builder, Operand
 from weldnn.graph.constant import Constant, remembered
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Composite, Op, Primitive, as_tuple
-from weldnn.graph.ops.pointwise import Cast
+from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.shape import Concat, Pad, Reshape, View
 from weldnn.graph.types import Array, Shape, TensorSpec, TensorType, Unsupported, require, require_rank
 
@@ -59,6 +60,10 @@ class Tracer(Builder):
             self._answered[value] = answer
         return self._answered[value]
 
+    def size(self, value: Value, axis: int) -> int:
+        """One size of a value. A composite that reads sizes only so is expanded again only when one of them changes."""
+        return value.shape[axis]
+
     def apply_many(self, op: Op, inputs: Iterable[Operand | None], count: int) -> tuple[Value, ...]:
         values = self._values(inputs)
         if isinstance(op, Composite):
@@ -89,20 +94,6 @@ class Tracer(Builder):
             recipe = (op, constants, index) if array is None else None
             folded.append(Value(self, "", type, Constant(type, key, array, recipe)))
         return tuple(folded) or values
-
-    def once(
-        self, function: Callable[..., Sequence[Value]], inputs: Sequence[Value | None], *options: Hashable
-    ) -> Sequence[Value]:
-        """`function(self, *inputs, *options)`. If it folds to small constants, a later input shape skips its steps."""
-        if not all(value.constant for value in inputs if value):
-            return function(self, *inputs, *options)
-        if known := remembered(function, options, *[value and _key_of(value) for value in inputs]):
-            return [self.wrap(Constant(*record)) for record in known]
-        results = function(self, *inputs, *options)
-        records = [value.constant.record for value in results if value.constant]
-        if len(records) == len(results) and all(array is not None for _, _, array in records):
-            known[:] = records
-        return results
 
     def repeat(self, node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:
         """Applies another graph's node to values of this one."""
@@ -137,6 +128,8 @@ def _infer(op: Primitive, inputs: tuple[Value, ...]) -> tuple[Primitive, tuple[T
 
 def _changes_nothing(op: Primitive, inputs: tuple[Value, ...]) -> bool:
     match op:
+        case Map():
+            return False
         case View():
             return op.changes_nothing(inputs[0].type)
         case Cast():
@@ -181,17 +174,118 @@ class Copy(dict[Value | None, Value]):
         return replace(self.tracer.build(outputs, graph.metadata), tensors=tensors).pruned()
 
 
+class _Sizeless(Value):
+    """A tensor of which a composite can learn the type of element and the rank. Its shape raises `TypeError`."""
+
+    __slots__ = ("rank",)
+    rank: int
+
+
+class _Expansion(NamedTuple):
+    """What a composite did without knowing its inputs' sizes, and so would do at any.
+
+    Values are numbered through the inputs, the constants and the steps' results.
+    """
+
+    constants: list[Constant]
+    steps: list[tuple[Op, list[int]]]
+    sizes: list[tuple[int, int, int]]
+    """The sizes that it did ask for: a value, an axis and the answer."""
+    results: list[int]
+
+    def replay(self, tracer: Tracer, inputs: list[Any]) -> list[Value] | None:
+        values = [*inputs, *map(tracer.wrap, self.constants)]
+        for op, operands in self.steps:
+            values += tracer.apply_many(op, [*map(values.__getitem__, operands)], 1)
+        for number, axis, size in self.sizes:
+            if values[number].shape[axis] != size:
+                return None
+        return [*map(values.__getitem__, self.results)]
+
+
+class _Recorder(Tracer):
+    """Expands a composite on sizeless values, while another tracer follows with the real types."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._follower, self._typed = Tracer(), dict[Value, Value]()
+        self._steps: list[tuple[Op, tuple[Value, ...], tuple[Value, ...]]] = []
+        self._sizes: list[tuple[Value, int, int]] = []
+
+    def record(self, node: Node, given: Sequence[Value | None]) -> _Expansion:
+        inputs = [x and self._disguised(x, bool(x.constant)) for x in given]
+        results = self.apply_many(node.op, inputs, len(node.outputs))[: len(node.outputs)]
+        require(len(results) == len(node.outputs) and None not in results, "an output is missing")
+        made = [value for _, _, outputs in self._steps for value in outputs]
+        used = dict.fromkeys([*(value for _, operands, _ in self._steps for value in operands), *results])
+        others = {*inputs, *made}
+        constants = {value: value.constant for value in used if value.constant and value not in others}
+        numbers = {value: number for number, value in enumerate([*inputs, *constants, *made])}
+        steps = [(op, [numbers[value] for value in operands]) for op, operands, _ in self._steps]
+        sizes = [(numbers[value], axis, size) for value, axis, size in self._sizes]
+        return _Expansion([*constants.values()], steps, sizes, [numbers[value] for value in results])
+
+    def known(self, value: Value) -> Array:
+        require(value.constant, "it depends on the input's values")
+        return super().known(value)
+
+    def size(self, value: Value, axis: int) -> int:
+        if value.constant:
+            return value.shape[axis]
+        self._sizes.append((value, axis, size := self._typed[value].shape[axis]))
+        return size
+
+    def apply_many(self, op: Op, inputs: Iterable[Operand | None], count: int) -> tuple[Value, ...]:
+        values = self._values(inputs)
+        if isinstance(op, Composite) or None in values:
+            return super().apply_many(op, values, count)
+        typed = tuple(self._follower.wrap(x.constant) if x.constant else self._typed[x] for x in values)
+        results, folds = self._follower.apply_many(op, typed, count), all(x.constant for x in values)
+        if results == typed and (folds or isinstance(op, Cast)):
+            return values
+        outputs = tuple(self._disguised(result, folds) for result in results)
+        if not (folds and all(x.constant and x.constant.is_computed for x in outputs)):
+            self._steps.append((op, values, outputs))  # Kept as a constant, folded weights would stay on the host.
+        return outputs
+
+    def _disguised(self, typed: Value, is_constant: bool) -> Value:
+        if is_constant and typed.constant:
+            return self.wrap(typed.constant)
+        value = _Sizeless(self)
+        value.dtype, value.rank = typed.dtype, typed.rank
+        self._typed[value] = typed if typed._builder() is self._follower else Value(self._follower, "", typed.type)
+        return value
+
+
+def _replayed(tracer: Tracer, node: Node, inputs: list[Value]) -> list[Value] | None:
+    """A composite's outputs from its recorded expansion, if it has one. That is made when a second shape comes."""
+    kinds = [x and (x.constant.key if x.constant else (x.dtype, len(x.shape))) for x in inputs]
+    earlier, expansion = node.expansion
+    if kinds != earlier or not isinstance(node.op, Composite):
+        node.expansion = kinds, None
+        return None
+    tracer._names, tracer._origin = node.names, node.origin
+    try:
+        if expansion is None:
+            node.expansion = kinds, False
+            node.expansion = kinds, (expansion := _Recorder().record(node, inputs))
+        return expansion.replay(tracer, inputs) if expansion else None
+    except (TypeError, Unsupported):  # It needs sizes. Or it fails, and expanding it will say why.
+        return None
+
+
 def specialize(graph: Graph, shapes: Mapping[str, Shape], answers: Iterable[Array] = ()) -> Graph:
     """The concrete graph for these input shapes. One error lists every node that fails on inputs that did not.
 
     Raises `DataDependentShape` where a shape depends on values; call again with its answer after the earlier ones.
     """
     tracer = Tracer(answers)
-    copy, failures = Copy(tracer, graph, shapes), []
+    copy, failures = Copy(tracer, graph, shapes), list[str]()
     for node in graph.pruned().nodes:
-        if all(map(copy.has, node.inputs)):
+        if not failures or all(map(copy.has, node.inputs)):
+            inputs = [*map(copy.__getitem__, node.inputs)]
             try:
-                copy.record(node.outputs, tracer.repeat(node, [copy[value] for value in node.inputs]))
+                copy.record(node.outputs, _replayed(tracer, node, inputs) or tracer.repeat(node, inputs))
             except ModelError as error:
                 failures.append(str(error))
     if failures:

@@ -22,11 +22,9 @@ def _can_fold_into(b: Rewriter, x: Value) -> bool:
 
 def _with_constant(inputs: tuple[Value, ...]) -> tuple[Value, Value] | None:
     """A float tensor and a constant that broadcasts to it, whichever comes first."""
-    for x, constant in inputs, inputs[::-1]:
-        fits = constant.constant and broadcast(x.shape, constant.shape) == x.shape
-        if fits and x.dtype.kind == "f":
-            return x, constant
-    return None
+    x, constant = inputs if inputs[1].constant else inputs[::-1]
+    fits = constant.constant and x.dtype.kind == "f" and broadcast(x.shape, constant.shape) == x.shape
+    return (x, constant) if fits else None
 
 
 def _per_channel(constant: Value, x: Value, axis: int) -> bool:

@@ -90,13 +90,18 @@ def rewrite(graph: Graph, rules: tuple[Rule, ...]) -> Graph:
 
     The result takes over the other nodes, so the given graph is spent.
     """
-    b, replaced = Rewriter(graph), dict[Value, Value]()
+    b, replaced, table = Rewriter(graph), dict[Value, Value](), _dispatch(rules)
     for node in graph.nodes:
-        if is_rewired := not replaced.keys().isdisjoint(node.inputs):
+        if is_rewired := replaced and not replaced.keys().isdisjoint(node.inputs):
             node.inputs = tuple([replaced.get(value, value) for value in node.inputs])
-        candidates = _rules_for(type(node.op), rules)  # type: ignore[arg-type]
-        outputs = _replacement(b, node, candidates) if candidates else None
-        if not outputs and is_rewired and (isinstance(node.op, Reshape) or all(x.constant for x in node.inputs)):
+        outputs, b._names, b._origin = None, node.names, node.origin
+        for rule in table[type(node.op)]:
+            if (result := rule(b, node.op, node.inputs)) is not None:
+                outputs = as_tuple(result)
+                same = [value.type for value in outputs] == [value.type for value in node.outputs]
+                assert same, f"{rule.__name__} changed the type of {node.describe()}"
+                break
+        if is_rewired and not outputs and (isinstance(node.op, Reshape) or all(x.constant for x in node.inputs)):
             outputs = b.repeat(node, node.inputs)  # It may now merge with its producer, or fold.
         if not outputs:
             b.keep(node)
@@ -112,17 +117,14 @@ def rewrite(graph: Graph, rules: tuple[Rule, ...]) -> Graph:
     return replace(graph, nodes=b._graph.nodes, outputs=ports, tensors=tensors).pruned()
 
 
-@functools.lru_cache(maxsize=512)
-def _rules_for(kind: type, rules: tuple[Rule, ...]) -> list[Rule]:
-    return [rule for rule in rules if issubclass(kind, typing.get_type_hints(rule)["op"])]
+class _Dispatch(dict[type, list[Rule]]):
+    """The rules for each kind of operator."""
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self._kinds = {rule: typing.get_type_hints(rule)["op"] for rule in rules}
+
+    def __missing__(self, kind: type) -> list[Rule]:
+        return self.setdefault(kind, [rule for rule, kinds in self._kinds.items() if issubclass(kind, kinds)])
 
 
-def _replacement(b: Rewriter, node: Node, rules: Sequence[Rule]) -> tuple[Value, ...] | None:
-    b._names, b._origin = node.names, node.origin
-    for rule in rules:
-        if (result := rule(b, node.op, node.inputs)) is not None:
-            outputs = as_tuple(result)
-            same = [value.type for value in outputs] == [value.type for value in node.outputs]
-            assert same, f"{rule.__name__} changed the type of {node.describe()}"
-            return outputs
-    return None
+_dispatch = functools.lru_cache(maxsize=16)(_Dispatch)

@@ -15,7 +15,6 @@ from weldnn.graph.types import (
     FLOAT32,
     Array,
     DType,
-    Shape,
     TensorType,
     Unsupported,
     broadcast,
@@ -125,21 +124,14 @@ class ChannelAffine(Composite):
     axis: int = 1
 
     def expand(self, b: Tracer, x: Value, scale: Value | None, shift: Value | None) -> Value:
+        axes = range(x.rank)[self.axis :]
         for function, term in ("mul", scale), ("add", shift):
             if term is not None:
-                x = b.map(function, x, *b.once(_lined_up, [term], x.dtype, _term_shape(term.shape, x.shape, self.axis)))
+                own = [b.size(x, axis) for axis in axes[: term.rank]]
+                if len(own) != term.rank or any(n not in (1, m) for n, m in zip(term.shape, own, strict=True)):
+                    raise Unsupported(f"a term of shape {term.shape} does not match {x.shape} at axis {self.axis}")
+                x = b.map(function, x, b.reshape(b.cast(term, x.dtype), term.shape + (1,) * (len(axes) - term.rank)))
         return x
-
-
-def _term_shape(term: Shape, x: Shape, axis: int) -> Shape:
-    own = x[axis:][: len(term)]
-    if own != term and not (len(own) == len(term) and all(n in (1, m) for n, m in zip(term, own, strict=True))):
-        raise Unsupported(f"a term of shape {term} does not match {x} at axis {axis}")
-    return term + (1,) * (len(x[axis:]) - len(term))
-
-
-def _lined_up(b: Tracer, term: Value, dtype: DType, shape: Shape) -> list[Value]:
-    return [b.reshape(b.cast(term, dtype), shape)]
 
 
 @dataclass(frozen=True)
@@ -147,17 +139,12 @@ class BatchNorm(Composite):
     eps: float = 1e-5
 
     def expand(self, b: Tracer, x: Value, mean: Value, var: Value, scale: Value | None, shift: Value | None) -> Value:
-        factor, offset = b.once(_factor_and_offset, (mean, var, scale, shift), self.eps)
+        factor = 1 / b.map("sqrt", b.cast(var, "float64" if var.constant else "float32") + self.eps)
+        if scale is not None:
+            factor = factor * b.cast(scale, factor.dtype)
+        offset = -b.cast(mean, factor.dtype) * factor
+        if shift is not None:
+            offset = offset + b.cast(shift, factor.dtype)
         if x.dtype == FLOAT16 and not all(t.constant and fits_half(t.constant.peak) for t in (factor, offset)):
             return b.cast(b.affine(b.cast(x, FLOAT32), factor, offset), FLOAT16)
         return b.affine(x, factor, offset)
-
-
-def _factor_and_offset(
-    b: Tracer, mean: Value, var: Value, scale: Value | None, shift: Value | None, eps: float
-) -> tuple[Value, Value]:
-    factor = 1 / b.map("sqrt", b.cast(var, "float64" if var.constant else "float32") + eps)
-    if scale is not None:
-        factor = factor * b.cast(scale, factor.dtype)
-    offset = -b.cast(mean, factor.dtype) * factor
-    return factor, offset if shift is None else offset + b.cast(shift, factor.dtype)

@@ -1,5 +1,6 @@
 """Depthwise convolution. A thread slides down several output rows, so that it loads each input row once for them."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -93,6 +94,26 @@ def depthwise(
         )
 
 
+@functools.lru_cache(maxsize=512)
+def _tiles(width: int, size: int, run: int, sums: int) -> list[Config]:
+    configs = []
+    for warps, vector, widest in (4, 16 // size, 64), (4, 4, 64), (2, 4, 32), (4, 2, 64):
+        columns = tile_width(width, widest)
+        if columns > 16 and width % columns and width % 16 == 0:
+            columns = math.gcd(width, columns)
+        if run * vector <= sums:
+            configs.append(Config(32 * warps * vector // columns, columns, warps, run))
+    return configs
+
+
+def _ranked(programs: list[tuple[Config, int]], enough: float) -> list[Config]:
+    """Those with enough programs, and if they are few, those with the most."""
+    ample = [config for config, count in programs if count >= enough]
+    if len(ample) > 5:
+        return list(dict.fromkeys(ample[:10]))
+    return list(dict.fromkeys(ample + [config for config, _ in sorted(programs, key=lambda pair: pair[1])[:-7:-1]]))
+
+
 @dataclass(frozen=True)
 class Depthwise(Task[Config]):
     x: Tensor
@@ -109,27 +130,31 @@ class Depthwise(Task[Config]):
         return self.out.frame.height // height * cdiv(height, run)
 
     def configs(self, target: Target) -> Sequence[Config]:
-        width, output = self.out.width, (1, *self.window.output(self.x.shape[2:]))
-        slides = len(output) > 2 and self.window.dilations[-2] == 1 and self.window.size[-2] > self.window.strides[-2]
-        runs = [
-            run for run in (4, 2, 7, 8, 1) if run == 1 or (slides and cdiv(output[-2], run) * run <= 1.15 * output[-2])
-        ]
         if target.interpreted:
-            return [Config(*tiles(self._strips(runs[0]), width, target)[0], runs[0])]
-        configs, sums = [], 16 if self.out.scatters and target.arch != 90 else 32  # More would spill.
-        for run in runs:
-            for warps, vector, widest in (4, 16 // self.x.element.size, 64), (4, 4, 64), (2, 4, 32), (4, 2, 64):
-                columns = tile_width(width, widest)
-                if columns > 16 and width % columns and width % 16 == 0:
-                    columns = math.gcd(width, columns)
-                if run * vector <= sums:
-                    configs.append(Config(32 * warps * vector // columns, columns, warps, run))
+            run = self._runs()[0]
+            return [Config(*tiles(self._strips(run), self.out.width, target)[0], run)]
+        return _ranked(self._programs(target), 2 * target.sms)
 
-        def programs(config: Config) -> int:
-            return cdiv(self._strips(config.run), config.rows) * cdiv(width, config.columns)
+    def usual(self, target: Target) -> Sequence[Config]:
+        """The choices for 16 times fewer pixels to 16 times more."""
+        programs = self._programs(target)
+        return list(dict.fromkeys(_ranked(programs, 2 * target.sms * 2 ** (n / 4))[0] for n in range(-16, 17)))
 
-        ample = [config for config in configs if programs(config) >= 2 * target.sms]
-        return list(dict.fromkeys(ample[:10] if len(ample) > 5 else ample + sorted(configs, key=programs)[:-7:-1]))
+    def _runs(self) -> list[int]:
+        window, output = self.window, (1, *self.window.output(self.x.shape[2:]))
+        if not (len(output) > 2 and window.dilations[-2] == 1 and window.size[-2] > window.strides[-2]):
+            return [1]
+        return [run for run in (4, 2, 7, 8, 1) if cdiv(output[-2], run) * run <= 1.15 * output[-2]]
+
+    def _programs(self, target: Target) -> list[tuple[Config, int]]:
+        """Each configuration, the best for a large tensor first, with the programs that it takes."""
+        width, sums = self.out.width, 16 if target.arch != 90 and self.out.scatters else 32  # More would spill.
+        programs = []
+        for run in self._runs():
+            strips = self._strips(run)
+            for config in _tiles(width, self.x.element.size, run, sums):
+                programs.append((config, cdiv(strips, config.rows) * cdiv(width, config.columns)))
+        return programs
 
     def call(self, config: Config) -> Call:
         x, width, strips = self.x, self.out.width, self._strips(config.run)
