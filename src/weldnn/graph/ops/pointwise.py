@@ -39,12 +39,16 @@ class Map(Primitive):
 
     def infer(self, *operands: TensorType) -> TensorType:
         function, dtype = FUNCTIONS[self.function], operands[-1].dtype
-        require(len(operands) == function.arity, f"{self} takes {function.arity} operands")
+        if len(operands) != function.arity:
+            raise Unsupported(f"{self} takes {function.arity} operands")
         expected = [BOOL, dtype, dtype] if self.function == "where" else [dtype] * function.arity
         require([t.dtype for t in operands] == expected, "the operands' types do not match")
         if dtype.kind not in function.kinds:
             raise Unsupported(f"{self} is not defined for {dtype}")
-        return TensorType(BOOL if function.predicate else dtype, broadcast(*(t.shape for t in operands)))
+        shape = broadcast(*[t.shape for t in operands])
+        if shape == operands[0].shape and not function.predicate and self.function != "where":
+            return operands[0]
+        return TensorType(BOOL if function.predicate else dtype, shape)
 
     def reference(self, *operands: Array) -> Array:
         return FUNCTIONS[self.function].reference(*operands)
@@ -120,13 +124,13 @@ class ChannelAffine(Composite):
     axis: int = 1
 
     def expand(self, b: Tracer, x: Value, scale: Value | None, shift: Value | None) -> Value:
+        axes = range(x.rank)[self.axis :]
         for function, term in ("mul", scale), ("add", shift):
             if term is not None:
-                own = x.shape[self.axis :][: term.rank]
-                fits = len(own) == term.rank and all(n in (1, m) for n, m in zip(term.shape, own, strict=True))
-                require(fits, f"a term of shape {term.shape} does not match {x.shape} at axis {self.axis}")
-                trailing = len(x.shape[self.axis :]) - term.rank
-                x = b.map(function, x, b.reshape(b.cast(term, x.dtype), term.shape + (1,) * trailing))
+                own = [b.size(x, axis) for axis in axes[: term.rank]]
+                if len(own) != term.rank or any(n not in (1, m) for n, m in zip(term.shape, own, strict=True)):
+                    raise Unsupported(f"a term of shape {term.shape} does not match {x.shape} at axis {self.axis}")
+                x = b.map(function, x, b.reshape(b.cast(term, x.dtype), term.shape + (1,) * (len(axes) - term.rank)))
         return x
 
 
