@@ -133,19 +133,41 @@ def call():
     with weldnn.load(graph_of(recipe), device="cuda", precision="fp16") as net:
         (x,), program = recipe.inputs, program_for(net, {"x0": recipe.inputs[0]})
         whole = median_seconds(lambda: net.run(x), 2000)
-        stream, (staged,), host = program.stream.handle, program._staged, program._upload.address
-        inlet, outlet = program._blocks["input"], program._blocks["output"]
+        stream, staging = program.stream.handle, program.workspace.staging(x.nbytes)
+        staged = np.ndarray(x.shape, x.dtype, staging.bytes)
+        inlet, outlet = map(program.address_of, (*program.plan.inputs, *program.plan.outputs))
 
         def bare():
             staged[...] = x
-            cu.cuMemcpyHtoDAsync(inlet.address, host, inlet.nbytes, stream)
-            cu.cuGraphLaunch(program.graph._handle, stream)
-            cu.cuMemcpyDtoHAsync(host, outlet.address, outlet.nbytes, stream)
+            cu.cuMemcpyHtoDAsync(inlet, staging.address, x.nbytes, stream)
+            program.launch(stream)
+            cu.cuMemcpyDtoHAsync(staging.address, outlet, program.output_bytes, stream)
             cu.cuStreamSynchronize(stream)
 
         with Gpu.get(0):
             least = median_seconds(bare, 2000)
     print(f"a call: {whole * 1e6:.0f} us, of which {least * 1e6:.0f} are one copy, the transfers and the GPU's work")
+
+
+def tensor():
+    """Calls with a PyTorch tensor on tuned MobileNetV2, against its time on the GPU."""
+    import torch
+
+    recipe, stream, runs = recipe_of("mobilenet_v2", 1), torch.cuda.Stream(), 3000
+    with weldnn.load(graph_of(recipe), device="cuda", precision="fp16", tune=True) as net:
+        feeds, x = {"x0": recipe.inputs[0]}, torch.from_numpy(recipe.inputs[0]).cuda()
+        alone, y = program_for(net, feeds).gpu_seconds(feeds, 500), torch.from_dlpack(net.run(x)["y0"])
+        whole = median_seconds(lambda: net.run(x), runs)
+
+        def queued():
+            with torch.cuda.stream(stream):
+                for _ in range(runs // 3):
+                    net.run(x, out=y, stream=stream)
+            stream.synchronize()
+
+        each = median_seconds(queued, 3) / (runs // 3)
+    print(f"on the GPU alone: {alone * 1e6:.0f} us; a call with a tensor: {whole * 1e6:.0f} us")
+    print(f"queued with out= and stream=: {each * 1e6:.0f} us each, {alone / each:.0%} of the GPU's rate")
 
 
 def sizes():
@@ -169,7 +191,7 @@ def sizes():
             if index in (100, 200):
                 print("after {} sizes: {} MB on the GPU, {} MB on the host".format(index, *memory()))
     median, slow, worst = np.percentile(times[1:], [50, 95, 100])
-    print(f"a new size: median {median:.3f} s, 95th percentile {slow:.3f} s, worst {worst:.1f} s")
+    print(f"a new size: median {median * 1e3:.1f} ms, 95th percentile {slow * 1e3:.0f} ms, worst {worst:.1f} s")
 
 
 def script(cfg):
@@ -186,6 +208,6 @@ def script(cfg):
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:] or ["first", "engine", "call", "sizes"]:
+    for argument in sys.argv[1:] or ["first", "engine", "call", "tensor", "sizes"]:
         name, *values = argument.split("=", 1)
-        {"first": first, "engine": engine, "call": call, "sizes": sizes, "dnn": script}[name](*values)
+        {"first": first, "engine": engine, "call": call, "tensor": tensor, "sizes": sizes, "dnn": script}[name](*values)

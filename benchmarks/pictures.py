@@ -18,6 +18,8 @@ from benchmarks.networks import recipe_of
 from benchmarks.ours import graph_of
 from weldnn import formats
 from weldnn.net.measuring import program_for
+from weldnn.pictures.pipeline import runner_of
+from weldnn.pictures.runner import TABLE
 from weldnn.vision import Classifier, Detector, Preprocessing
 
 CANDIDATES = 500
@@ -48,15 +50,15 @@ def threshold_for(graph, picture, settings):
 
 
 def gpu_parts(pipeline, stack, runs):
-    """The GPU's time for each of the two graphs, and for their launches that are not the network's own."""
-    front, given = pipeline._fronts[False], {"pictures": stack}
-    steps = []
-    for title, net, feeds in ("preprocessing", front, given), ("network and results", pipeline._net, front.run(given)):
-        program = program_for(net, feeds)
-        print(f"  {title}, on the GPU alone: {program.gpu_seconds(feeds, runs) * 1e3:.3f} ms")
-        for launch, (names, seconds) in zip(program.plan.launches, program.profile(feeds), strict=True):
-            if any(name.startswith(("preprocessing", "results", "yolo_")) for name in names):
-                steps.append((seconds, launch.kernel.name, launch.label))
+    """The GPU's time for the plan, and for its launches that are not the network's own."""
+    runner = runner_of(pipeline)
+    placed, steps = runner.place([stack]), []
+    runner.start(placed)()
+    program = program_for(runner.net, feeds := {TABLE: placed.table})
+    print(f"  on the GPU alone: {program.gpu_seconds(feeds, runs) * 1e3:.3f} ms")
+    for launch, (names, seconds) in zip(program.plan.launches, program.profile(feeds), strict=True):
+        if any(name.startswith(("preprocessing", "results", "yolo_")) for name in names):
+            steps.append((seconds, launch.kernel.name, launch.label))
     print(f"  {len(steps)} launches outside the network take {sum(s[0] for s in steps) * 1e6:.0f} us, each alone:")
     for seconds, kernel, label in sorted(steps, reverse=True)[:6]:
         print(f"  {seconds * 1e6:8.1f} us  {kernel:<14} {label[:70]}")

@@ -16,6 +16,7 @@ import weldnn
 from tests.examples.test_manual import blocks
 from tests.jobs.test_resume import interrupted
 from tests.pictures import models
+from weldnn.graph.ops.preprocessing import SHOWN
 from weldnn.jobs.files import find
 from weldnn.jobs.ray import run_on_ray
 from weldnn.vision import Classifier, on_ray
@@ -65,11 +66,11 @@ def test_no_picture_is_lost_when_a_worker_is_killed_midway(run, photos, tmp_path
         def __init__(self, model, **options):
             super().__init__(model, device="cpu", **options)
 
-        def __call__(self, pictures):
-            if any(len(picture) == 45 for picture in pictures) and not (tmp_path / "killed").exists():
+        def _results(self, outputs, table):
+            if 45 in table[:, SHOWN] and not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            return super().__call__(pictures)
+            return super()._results(outputs, table)
 
     os.rename("colours.onnx", "classifier.onnx")
     expected = run("classifier.onnx --json", tmp_path / "photos").records
@@ -94,12 +95,12 @@ def test_a_file_that_kills_its_workers_becomes_a_fault(run, photos, tmp_path):
         def __init__(self, model, **options):
             super().__init__(model, **options)
 
-        def __call__(self, pictures):
-            if any(len(picture) == 45 for picture in pictures):
+        def _results(self, outputs, table):
+            if 45 in table[:, SHOWN]:
                 with deaths.open("a") as file:
                     file.write("x")
                 os.kill(os.getpid(), signal.SIGKILL)
-            return super().__call__(pictures)
+            return super()._results(outputs, table)
 
     error = "photos/25.png: each worker that ran it died, by a crash or for lack of memory"
     expected = run("colours.onnx photos --json").records

@@ -11,6 +11,10 @@ import pytest
 from tests.pictures.models import write_video
 from weldnn.jobs.drawing import _palette
 from weldnn.jobs.video import Reader
+from weldnn.pictures.pipeline import runner_of
+from weldnn.pictures.sources import GpuFrame
+from weldnn.runtime.gpu import Gpu
+from weldnn.vision import Classifier, Segmenter
 
 CLASSES = np.random.default_rng(0).integers(0, 3, 21)
 COLOURS = np.eye(3)[CLASSES] * 200
@@ -139,3 +143,27 @@ def test_without_pyav_photos_still_run(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     done = run("colours.onnx clip.mp4 photos/red.png --json -o out")
     assert done.status == 1 and "pip install 'av>=" in done.err and "classes" in done.records[1]
+
+
+@pytest.mark.parametrize("decoder", ["auto", "cpu"])
+def test_videos_that_are_read_at_once_keep_their_order(run, fast_device, decoder):
+    lengths = [21, 3, 12, 1, 7, 20, 2, 9, 5, 16]
+    for index, length in enumerate(lengths):
+        write_video(f"{index}.mp4", COLOURS[-length:], (96, 128 + 16 * index))
+    Path("4.mp4").write_bytes(b"no video")
+    done = run(f"colours.onnx --json --batch 4 --decoder {decoder}", *sorted(Path().glob("*.mp4")), device=fast_device)
+    wanted = [(f"{i}.mp4", frame) for i, n in enumerate(lengths) for frame in ([None] if i == 4 else range(n))]
+    assert [(record["input"], record.get("frame")) for record in done.records] == wanted
+    assert classes(done.records) == [kind for i, n in enumerate(lengths) if i != 4 for kind in CLASSES[-n:]]
+
+
+@pytest.mark.parametrize(("rotation", "codec"), [(0, "h264"), (90, "h264"), (180, "hevc")])
+def test_frames_stay_on_the_gpu_and_give_what_the_cpus_give(run, cuda, rotation, codec):
+    write_video("clip.mp4", COLOURS, (192, 256), codec=codec, rotation=rotation)
+    frames = list(Reader("clip.mp4", Gpu.get(0)))
+    assert len(frames) == len(COLOURS) and all(isinstance(frame, GpuFrame) for frame, _ in frames)
+    with Segmenter("brightest.onnx", device=cuda) as segmenter, Classifier("colours.onnx", device=cuda) as classifier:
+        for (frame, _), (picture, _) in zip(frames[:3], Reader("clip.mp4"), strict=False):
+            mask, best = (r.start(r.place([frame]))()[0] for r in map(runner_of, (segmenter, classifier)))
+            assert (mask == segmenter(picture)).mean() > 0.96
+            np.testing.assert_allclose(best.scores, classifier(picture).scores, atol=0.004)

@@ -138,7 +138,7 @@ def test_a_run_that_failed_writes_nothing_later(stand_in):
     x, y = lib.put(blank + 1), lib.put(blank)
     with weldnn.load(doubler(), device="cuda") as net:
         net.run(x, out=y)
-        stand_in.fail("cuEventRecord", cu.CUresult.CUDA_ERROR_UNKNOWN, after=1)  # The mark of the run's end.
+        stand_in.fail("cuEventRecord", cu.CUresult.CUDA_ERROR_UNKNOWN, after=0)  # The mark of the run's end.
         with pytest.raises(DeviceError):
             net.run(x, out=y)
         y[...] = lib.put(blank)

@@ -48,7 +48,7 @@ def _unowned(view):
 
 class Array:
     def __init__(self, library, view):
-        self.library, self.view = library, view
+        self.library, self.view, self.shape = library, view, view.shape
 
     def __getitem__(self, index):
         return Array(self.library, self.view[index])

@@ -15,6 +15,7 @@ from tests.kernels.test_recurrent import Layer
 from weldnn.compiler import planner
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.elements import FP16
+from weldnn.graph.ops.preprocessing import COLUMNS, ReadPictures
 from weldnn.kernels.common.call import Target
 from weldnn.kernels.conv.problem import ConvConfig
 from weldnn.plan.cards import CARDS
@@ -29,6 +30,10 @@ TESTED_ELSEWHERE = "detection", "indexing.gather", "indexing.scatter", "matmul.a
 
 def conv(t):
     return t.activation(t.conv(t.x(8, 64, 28, 28), t.w(64, 64, 3, 3), t.w(64), padding=1), "swish")
+
+
+def pictures(t):
+    return t.apply(ReadPictures((32, 32), True, 0, False), t.cast(t.x(2, COLUMNS), "int64"))
 
 
 TILE = ConvConfig(64, 64, 32, 4, 3)
@@ -48,6 +53,7 @@ SAMPLES = {
     "arg_extreme": ("arg_extreme", ALONE["argmin of integers"], "fp32", None),
     "moments": ("moments", lambda t: t.mvn(t.x(1, 2, 300, 300)), "fp32", None),
     "two_pass_norm": ("two_pass_norm", lambda t: t.mvn(t.x(4, 64, 64, 64)), "fp32", None),
+    "read_pictures": ("read_pictures", pictures, "fp16", None),
     "recurrent": ("recurrent", Layer("LSTM", 96), "fp16", None),
     "resample": ("resample", ALONE["constant padding"], "fp32", None),
     "rowwise": ("rowwise", ALONE["softmax"], "fp32", None),

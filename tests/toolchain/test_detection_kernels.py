@@ -6,8 +6,8 @@ import pytest
 from weldnn.compiler import planner
 from weldnn.graph.builder import Builder
 from weldnn.graph.ops.detection import Suppress, TopK
-from weldnn.graph.ops.index import Gather
-from weldnn.graph.ops.regions import CropAndResize, RoiPool
+from weldnn.graph.ops.index import Gather, TruePositions
+from weldnn.graph.ops.regions import CropAndResize, RoiAlign, RoiPool
 from weldnn.graph.options import Options
 from weldnn.graph.trace import specialize
 from weldnn.kernels.common.call import Target
@@ -23,6 +23,8 @@ def detection_graph():
         "kept": b.apply(Suppress(0.6, eta=0.9), b.input("boxes", (2, 600, 4)), best > 0),
         "least": b.apply(TopK(0, 2, largest=False), b.input("numbers", (20,), np.uint64)),
         "pooled": b.apply(RoiPool((2, 2)), maps, b.input("regions", (3, 5))),
+        "positions": b.apply_many(TruePositions(50), [b.flatten(scores, 0) > 0], 2)[0],
+        "aligned": b.apply(RoiAlign((2, 2)), maps, b.input("rois", (3, 5))),
         "resized": b.apply(CropAndResize((2, 2)), maps, b.input("detections", (3, 7))),
     }
     graph = b.build(outputs)
@@ -35,6 +37,7 @@ def test_detection_kernels_compile(arch):
     lowered = planner.lower(detection_graph(), Options(), target)
     kernels = {launch.kernel for launch in planner.assemble(lowered, planner.untuned(lowered, target)).plan.launches}
     names = {"sort_runs", "merge_runs", "gather", "suppress", "roi_pool", "crop_and_resize"}
+    names |= {"tally", "compact", "roi_align"}
     assert {kernel.name for kernel in kernels} >= names
     for kernel in kernels:
         if kernel.name in names:

@@ -130,7 +130,8 @@ def test_only_a_kernel_that_is_too_large_gives_way(monkeypatch, failure):
         target=Target(), stream=None, constants=dict, functions=lambda ks: ({}, {k: failure for k in ks if k == first})
     )
     monkeypatch.setattr(cuda, "Loader", lambda gpu: refusing)
-    monkeypatch.setattr(cuda, "Executable", lambda stream, plan, *rest: plan)
+    monkeypatch.setattr(cuda, "Workspace", lambda gpu: SimpleNamespace(stream=None))
+    monkeypatch.setattr(cuda, "Executable", lambda workspace, plan, *rest: plan)
     backend = cuda.CudaDevice(SimpleNamespace(device="cuda"), Options("fp16"))
     if isinstance(failure, TooLarge):
         assert first not in backend.load(lowered, choices).kernels

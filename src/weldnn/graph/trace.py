@@ -189,6 +189,7 @@ def check_outputs(outputs: Mapping[str, Value]) -> None:
         if value.dtype == object:
             raise ModelError(f"output {name!r} is a sequence, and only tensors can be given")
 
+
 class _Sizeless(Value):
     """A tensor of which a composite can learn the type of element and the rank. Its shape raises `TypeError`."""
 

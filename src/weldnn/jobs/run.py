@@ -133,17 +133,17 @@ def _run_photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Iter
 
 
 def _paths(files: list[File]) -> Iterator[str]:
-    """The disk is asked for several files at once, since one thread reads them."""
+    """The disk is asked for several files at once, since one thread reads them, unless the first is in memory."""
     for first in range(0, len(files), _FILES_ASKED_FOR):
         paths = [file.path for file in files[first : first + _FILES_ASKED_FOR]]
         for path in paths:
             with contextlib.suppress(OSError, ValueError):
                 if os.path.isfile(path):  # Opening a pipe would end it.
-                    descriptor = os.open(path, os.O_RDONLY)
-                    try:
-                        os.posix_fadvise(descriptor, 0, 1 << 20, os.POSIX_FADV_WILLNEED)
-                    finally:
-                        os.close(descriptor)
+                    with open(path, "rb", buffering=0) as file:
+                        with contextlib.suppress(OSError):
+                            if path is paths[0] and os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT):
+                                break
+                        os.posix_fadvise(file.fileno(), 0, 1 << 20, os.POSIX_FADV_WILLNEED)
         yield from paths
 
 

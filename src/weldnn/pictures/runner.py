@@ -93,6 +93,7 @@ class Runner:
         return finish
 
     def close(self) -> None:
+        self.net.outputs = []  # Closing would work them out, for nobody.
         self.net.close()
         if self._placer:
             self._placer.close()

@@ -30,16 +30,16 @@ class View(NamedTuple):
 
     def turned(self, transpose: int, flip_rows: int, flip_columns: int) -> "View":
         """In that order. Planes that are halved must be of a picture with even sides."""
-        order: Any = slice(None, None, -1 if transpose else 1)
+        size, shown = (self.size[::-1], self.shown[::-1]) if transpose else (self.size, self.shown)
         planes = list[int]()
         for index, shift in enumerate((0, self.shift, self.shift)):
             address, *steps = self.planes[3 * index : 3 * index + 3]
-            steps = steps[order]
-            for axis, (flips, n) in enumerate(zip((flip_rows, flip_columns), self.size[order], strict=True)):
+            steps = steps[::-1] if transpose else steps
+            for axis, (flips, n) in enumerate(zip((flip_rows, flip_columns), size, strict=True)):
                 if flips:
                     address, steps[axis] = address + (n - 1 >> shift) * steps[axis], -steps[axis]
             planes += address, *steps
-        return View(tuple(planes), self.shift, self.size[order], self.colours, self.shown[order])
+        return View(tuple(planes), self.shift, size, self.colours, shown)
 
 
 NOTHING = View((0,) * 9, 0, (0, 0), (0,) * 12, (0, 0))

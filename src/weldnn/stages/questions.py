@@ -18,7 +18,7 @@ ANSWER = ":answer"
 Stack = Callable[[Sequence[Any], Shape], Any]
 """Lays arrays one after another in a new one of this shape."""
 
-_LEAST_CAPACITY, _LEAST_BOUND = 8, 64
+_LEAST_CAPACITY, _LEAST_BOUND = 8, 256
 
 
 def _power_of_two(n: int, least: int) -> int:
@@ -70,20 +70,29 @@ class Exact(Question):
 
 
 @dataclass(frozen=True)
+class Bounds(Question):
+    """All counts that have no bound get one power of two between them, which keeps plans few."""
+
+    def answer(self, state: State, store: Store, results: Mapping[str, Any], stack: Stack) -> Hashable:
+        free = [abs(n) for n, (low, high) in zip(store.counts, state.bounds, strict=True) if high - low == math.inf]
+        return _power_of_two(max(free), _LEAST_BOUND)
+
+    def resume(self, state: State, answer: Any) -> State:
+        bounds = ((max(a, -answer), min(b, answer)) if b - a == math.inf else (a, b) for a, b in state.bounds)
+        return replace(state, bounds=tuple(bounds), answers=())
+
+
+@dataclass(frozen=True)
 class Capacities(Question):
-    """These counts get the next power of two. All that have no bound get one between them, which keeps plans few."""
+    """These counts get the next power of two."""
 
     counts: frozenset[int]
 
     def answer(self, state: State, store: Store, results: Mapping[str, Any], stack: Stack) -> Hashable:
-        known = list(zip(store.counts, state.bounds, strict=True))
-        free = _power_of_two(max((abs(n) for n, (a, b) in known if b - a == math.inf), default=0), _LEAST_BOUND)
-        bounds = []
-        for index, (n, (low, high)) in enumerate(known):
-            if high - low == math.inf:
-                low, high = max(low, -free), min(high, free)
-            bounds.append((low, min(high, _power_of_two(n, _LEAST_CAPACITY)) if index in self.counts else high))
-        return tuple(bounds)
+        return tuple(
+            (low, min(high, _power_of_two(n, _LEAST_CAPACITY)) if index in self.counts else high)
+            for index, (n, (low, high)) in enumerate(zip(store.counts, state.bounds, strict=True))
+        )
 
     def resume(self, state: State, answer: Any) -> State:
         return replace(state, bounds=answer, way=FITTED, answers=())

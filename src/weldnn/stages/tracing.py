@@ -19,7 +19,7 @@ from weldnn.stages import padding
 from weldnn.stages.counting import Counted, Counting, Unknown
 from weldnn.stages.flow import Flow, Instruction
 from weldnn.stages.padding import Padded
-from weldnn.stages.questions import ANSWER, Capacities, Contents, Exact, Items, Question
+from weldnn.stages.questions import ANSWER, Bounds, Capacities, Contents, Exact, Items, Question
 from weldnn.stages.stage import COUNTS, Stage
 from weldnn.stages.state import EXACT, FITTED, FREE, Fixed, Form, Listed, Multiple, Numbers, State, Stored
 
@@ -151,7 +151,8 @@ class _Tracing:
             question = Items(ending.list_number(need.collected))
         else:
             numbers = frozenset(ending.form(count).count_ for count in need[1])  # type: ignore[union-attr]
-            question = Exact(numbers) if need[0] == EXACT else Capacities(numbers)
+            unbounded = any(high - low == math.inf for low, high in ending.bounds)
+            question = Exact(numbers) if need[0] == EXACT else Bounds() if unbounded else Capacities(numbers)
         return ending.asking(State(self._position, registers, tuple(ending.bounds), self._way, self._answers), question)
 
 

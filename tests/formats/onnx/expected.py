@@ -8,9 +8,8 @@ import re
 from onnx import TensorProto
 
 UNSUPPORTED_OPERATORS = {
-    "loops": "Loop Scan LinearAttention LogCumSumExp",
-    "sequences and optionals": "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
-    "SequenceMap SplitToSequence ConcatFromSequence Optional OptionalGetElement OptionalHasElement",
+    "defined by loops": "LinearAttention LogCumSumExp SequenceMap",
+    "optionals": "Optional OptionalGetElement OptionalHasElement",
     "text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
     "signal processing": "DFT STFT MelWeightMatrix",
     "random numbers": "Bernoulli RandomUniformLike",
@@ -23,6 +22,7 @@ SUPPORTED_TYPES = {
     for name in ["FLOAT16", "FLOAT", "DOUBLE", "BOOL", *(f"{u}INT{n}" for u in ("", "U") for n in (8, 16, 32, 64))]
 }
 REFUSED_BY_NAME = {  # The error's text, and the cases.
+    "Scan is supported from opset 9": r"scan_sum",
     "training mode is not supported": r"training_dropout.*",
     "only 1 can be computed": r"batchnorm_.*_training_mode",
     "'mean' is not supported": r"scatter.*_mean.*",

@@ -31,6 +31,8 @@ def attributes(op_type):
 
 def table():
     rows = defaultdict(list, {"`then_branch`, `else_branch`": ["If"], "a tensor, or integers or floats": ["Constant"]})
+    rows["`body`"] = ["Loop"]
+    rows["`body`, `num_scan_inputs`, and the axes and directions of inputs and outputs; from opset 9"] = ["Scan"]
     for op_type in sorted(CONVERTERS):
         rows["as in ONNX's function body" if op_type in DEFINED else attributes(op_type) or "none"].append(op_type)
     lines = sorted(f"| {', '.join(op_types)} | {text} |" for text, op_types in rows.items())

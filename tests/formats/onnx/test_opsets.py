@@ -9,6 +9,7 @@ import pytest
 import weldnn
 from tests.formats.onnx.models import agrees, assert_close, one_node, run, run_onnxruntime
 from tests.formats.onnx.samples import CHANNELS, SAMPLES, X, f32, recurrent, sample, written
+from weldnn.formats.onnx.control import READERS
 from weldnn.formats.onnx.ops.defined import DEFINED
 from weldnn.formats.onnx.table import CONVERTERS, NEWEST_OPSET, find
 
@@ -18,7 +19,8 @@ COMPARED = {
     7: "And Or Xor",
     9: "Shrink",
     10: "Upsample",
-    11: "DynamicQuantizeLinear NonMaxSuppression Scatter",
+    11: "DynamicQuantizeLinear NonMaxSuppression Scatter ConcatFromSequence SequenceAt SequenceConstruct "
+    "SequenceEmpty SequenceErase SequenceInsert SequenceLength",
     13: "Abs ArgMax ArgMin Ceil Clip Concat Erf Exp Expand Floor Gather GatherElements Greater Hardmax LRN Less Log "
     "LogSoftmax MatMul Max Mean Min Neg NonZero Reciprocal ReduceSum Sigmoid Sign Slice Softmax "
     "SoftmaxCrossEntropyLoss Sqrt Sum Tanh Tile",
@@ -36,9 +38,9 @@ COMPARED = {
     "LpNormalization LpPool MaxPool MaxUnpool Mish NegativeLogLikelihoodLoss RNN RoiAlign Round Selu Sin Sinh "
     "Softplus Softsign Tan ThresholdedRelu",
     23: "RMSNormalization RotaryEmbedding",
-    24: "Swish TopK",
+    24: "SplitToSequence Swish TopK",
     25: "Attention CastLike Constant ConstantOfShape Flatten Identity If Pad Reshape Shape Size Squeeze Transpose "
-    "Unsqueeze",
+    "Unsqueeze Loop Scan",
     27: "Range",
     28: "BitShift Cast Celu Compress DepthToSpace DequantizeLinear Einsum Mod OneHot QuantizeLinear ReduceLogSum "
     "ReduceLogSumExp ReverseSequence SpaceToDepth SwiGLU",
@@ -53,7 +55,8 @@ for _schema in onnx.defs.get_all_schemas_with_history():
 
 def test_every_version_of_every_operator_has_been_compared_with_its_converter():
     compared = {op_type: opset for opset, op_types in COMPARED.items() for op_type in op_types.split()}
-    assert set(compared) == {*CONVERTERS, "Constant", "If"} == {*SAMPLES, "Constant", "If"}
+    assert set(compared) == {*CONVERTERS, *READERS, "Constant"}
+    assert set(SAMPLES) == {op_type for op_type in CONVERTERS if "Sequence" not in op_type} | {"ReverseSequence"}
     unread = [f"{op_type} {v}" for op_type, newest in compared.items() for v in SCHEMAS[op_type] if v > newest]
     assert not unread, "read what these versions change, and enter them in COMPARED"
 

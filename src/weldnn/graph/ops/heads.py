@@ -11,7 +11,7 @@ from weldnn.graph.core import Value
 from weldnn.graph.op import Composite
 from weldnn.graph.ops.detection import Suppress, TopK
 from weldnn.graph.ops.index import Gather
-from weldnn.graph.types import FLOAT32, INT32, Array, DType, Shape
+from weldnn.graph.types import FLOAT32, INT32, Array, DType, Shape, Unsupported
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -65,7 +65,8 @@ class BestBoxes(Composite):
         corners = centres + (b.map("exp", sizes) if self.layout == "yolox" else sizes) * np.array([[-0.5], [0.5]])
         if self.layout == "yolox":
             cells = grid(self.size, count)
-            assert cells is not None
+            if cells is None:
+                raise Unsupported(f"{count} rows are no grids of an input of {self.size}")
             corners = (corners + cells[:, None, :2]) * cells[:, None, 2:]
         if self.layout != "darknet":
             corners = corners * (1 / np.array(self.size[::-1]))

@@ -9,7 +9,7 @@ import numpy as np
 from weldnn.formats.onnx.ops.common import broadcast_to, full, integers, number, positions, sizes_in
 from weldnn.formats.onnx.table import ANY_NUMBER, Ints, converts
 from weldnn.graph.core import Value
-from weldnn.graph.counts import Size, counts_in, maximum, may_equal, same
+from weldnn.graph.counts import Size, counts_in, maximum, may_equal, minimum, same
 from weldnn.graph.ops.shape import Expand
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import BOOL, FLOAT32, INT64, Array, DType, normalize_axes, normalize_axis, require
@@ -194,7 +194,7 @@ def pad(
     pairs = [(0, 0)] * x.rank
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         pairs[normalize_axis(axis, x.rank)] = before, after
-    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    widths = [(maximum(before, 0), maximum(after, 0)) for before, after in pairs]
     if mode != "constant":
         return b.pad(_cropped(b, x, pairs), widths, mode)
     if value is None or value.type.size == 0 or value.constant:
@@ -206,7 +206,7 @@ def pad(
 def _cropped(b: Tracer, x: Value, pads: list[tuple[int, int]]) -> Value:
     """Applies the negative pads."""
     for axis, (before, after) in enumerate(pads):
-        start, stop = max(-before, 0), x.shape[axis] + min(after, 0)
+        start, stop = maximum(-before, 0), x.shape[axis] + minimum(after, 0)
         require(start <= stop, f"pads {before} and {after} remove more than axis {axis} has")
         x = b.slice(x, axis, start, stop)
     return x
