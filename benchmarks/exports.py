@@ -132,7 +132,7 @@ def rcnn(make, x):
     settle(module, lambda: module(x[:4]))
     module.roi_heads.box_predictor.cls_score.weight *= 8
     module.roi_heads.score_thresh = 0
-    module.roi_heads.score_thresh = float(module(x[:1])[0]["scores"][30])
+    module.roi_heads.score_thresh = float(module(x[:1])[0]["scores"][30:32].mean())  # No score ties with it.
     return module
 
 

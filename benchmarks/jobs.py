@@ -24,6 +24,7 @@ VIDEOS = 8
 def command(title, folder, expected, *words):
     """The command's own last line leaves out the start-up, and the whole time does not."""
     results, start = folder / "results.jsonl", time.perf_counter()
+    shutil.rmtree(f"{results}.partial", ignore_errors=True)
     line = [sys.executable, "-m", "weldnn", "run", *map(str, words), "--precision", "fp16", "--results", results]
     done = subprocess.run(line, stderr=subprocess.PIPE, text=True)
     seconds = time.perf_counter() - start

@@ -175,3 +175,19 @@ def test_wrong_arguments_get_one_line(run, arguments, message):
     Path("empty").mkdir()
     os.mkfifo("pipe.jsonl")
     assert run(arguments).refused(message)
+
+
+@pytest.mark.parametrize("decoder", ["auto", "cpu"])
+def test_many_groups_of_jpegs_keep_their_order_around_bad_files(run, gpu, decoder, monkeypatch):
+    monkeypatch.setattr("weldnn.pictures.runner._DECODED_AT_ONCE", 4)
+    classes = np.random.default_rng(0).integers(0, 3, 30).tolist()
+    Path("many").mkdir()
+    for index, kind in enumerate(classes):
+        picture = Image.fromarray(models.plain(np.eye(3)[kind] * 200, 16 + index))
+        picture.save(f"many/{index:02}.jpg", progressive=index % 7 == 3)
+    Path("many/12.jpg").write_bytes(Path("many/12.jpg").read_bytes()[:-30])
+    done = run(f"colours.onnx many --json --batch 4 --decoder {decoder}", device=gpu)
+    records = done.records
+    assert done.status == 1 and "many/12.jpg" in records.pop(12)["error"]
+    found = [(record["height"] - 16, record["classes"][0]["class"]) for record in records]
+    assert found == [pair for pair in enumerate(classes) if pair[0] != 12]

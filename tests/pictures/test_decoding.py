@@ -103,3 +103,13 @@ def test_pictures_on_the_gpu(lib, gpu):  # noqa: F811
         np.testing.assert_array_equal(segmenter([pictures[0], planes, lib.put(pictures[2])]), pictures.argmax(3))
         with pytest.raises(InputError, match="a picture on the GPU is uint8"):
             segmenter(lib.put(pictures[0].astype(np.float32)))
+
+
+def test_a_decoder_that_takes_nothing_gives_way_to_the_cpus(stand_in, monkeypatch):
+    monkeypatch.setattr("weldnn.pictures.placing._MOST_REFUSED", 1)
+    stand_in.nvjpeg.refuses, files = lambda data: True, [jpeg(blocks())] * 2
+    with Segmenter(identity((None, 3, 48, 80)), device="cuda", batch=2) as segmenter:
+        with pytest.warns(RuntimeWarning, match="nvJPEG refuses them all"):
+            assert_like_pillows(segmenter(files), files)
+        stand_in.nvjpeg.refuses = None
+        assert_like_pillows(segmenter(files), files)

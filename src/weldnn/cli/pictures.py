@@ -18,7 +18,7 @@ from weldnn.jobs.ray import run_on_ray
 from weldnn.jobs.results import check_results
 from weldnn.jobs.run import run
 from weldnn.pictures.model import Model
-from weldnn.pictures.pipeline import Pipeline
+from weldnn.pictures.pipeline import Pipeline, runner_of
 from weldnn.pictures.tasks import TASKS, task_of
 from weldnn.vision import Detector, Preprocessing
 
@@ -74,6 +74,8 @@ def run_pictures(
         pipeline = stack.enter_context(TASKS[task](model, **here))
         if assumed := _assumptions(model, pipeline, task, given):
             display.note(f"assuming {assumed}")
+        if not on_ray and not output and not all(file.is_video for file in files):
+            runner_of(pipeline).start_decoder()
         report = Report(len(files), as_json, journal)
         if on_ray and files:
             stored = weights if weights in (None, "random") else Path(weights or "").absolute()

@@ -26,6 +26,8 @@ from weldnn.runtime.pool import Pool
 from weldnn.runtime.staging import upload
 
 _MOST_GROUP_BYTES = 512 << 20
+_MOST_REFUSED = 64
+"""If the GPU's decoder takes none of more files than these, the fault is its own."""
 
 
 class Placer:
@@ -57,9 +59,8 @@ class Placer:
                 with self._gpu:
                     self._decoder = JpegDecoder(self._stream)
             except DeviceError as error:
-                self._decodes = False
-                warnings.warn(f"JPEG files are decoded on the CPU: {error}", RuntimeWarning, stacklevel=1)
-        return self._decoder
+                self._give_up(error)
+        return self._decoder if self._decodes else None
 
     def close(self) -> None:
         with self._lock:
@@ -71,6 +72,10 @@ class Placer:
                 self._decoder.close()
             self._pools.clear()
             self._events.close()
+
+    def _give_up(self, reason: object) -> None:
+        self._decodes = False
+        warnings.warn(f"JPEG files are decoded on the CPU: {reason}", RuntimeWarning, stacklevel=1)
 
     def _place(self, items: Sequence[Any], table_of: Callable[[list[View]], Array], rows: int) -> Placed:
         stream, jpegs = self._stream, [index for index, item in enumerate(items) if type(item) is Jpeg]
@@ -89,6 +94,8 @@ class Placer:
         if decoder:
             targets = [(block.address + offsets[index], 3 * items[index].width) for index in jpegs]
             refused = {jpegs[at] for at in decoder.decode([items[index].data for index in jpegs], targets)}
+            if len(refused) == len(jpegs) > _MOST_REFUSED:
+                self._give_up("nvJPEG refuses them all")
         else:
             refused = self._decode_on_host({index: (items[index], offsets[index]) for index in jpegs}, pinned, block)
         views, faults = list[View](), dict[int, InputError]()

@@ -39,6 +39,11 @@ class Runner:
 
             self._placer = placing.Placer(gpu, self._threads, decodes)
 
+    def start_decoder(self) -> None:
+        """Otherwise the first JPEG file does."""
+        if self._placer:
+            self._placer.start_decoder()
+
     def read(self, pictures: Iterable[Any], decoded: bool = False, alone: bool = False) -> Generator[Item, None, None]:
         """With `decoded`, every file becomes an array."""
         return items_of(pictures, None if alone else self._threads, bool(self.gpu) and not decoded)

@@ -5,20 +5,16 @@ This is the build for CUDA 12, which any driver that weldnn supports can run.
 
 import ctypes
 import functools
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from weldnn.errors import DeviceError
-from weldnn.runtime.memory import Event, Stream, owning
+from weldnn.runtime.memory import Stream, owning
 
 _ENGINES, _CORES = 3, 2
 _INTERPOLATED_CHROMA, _INTERLEAVED_RGB = 1 << 5, 5
-_STATES = 2
-"""The host prepares a batch in one while the GPU decodes another's."""
 
 
 @functools.cache
@@ -32,30 +28,21 @@ def _library() -> Any:
         raise DeviceError(f"nvJPEG cannot be loaded: {error}") from None
 
 
-@dataclass
-class _State:
-    handle: ctypes.c_void_p
-    done: Event
-    batch: int = 0
-
-
 class JpegDecoder:
     """One thread uses it at a time, with the context current."""
 
     def __init__(self, stream: Stream) -> None:
-        self._library, self._stream, self._handle = _library(), stream, ctypes.c_void_p()
-        self._states: deque[_State] = deque()
+        self._library, self._stream, self._batch = _library(), stream, 0
+        self._handle, self._state = ctypes.c_void_p(), ctypes.c_void_p()
         for backend in _ENGINES, _CORES:
             status = self._library.nvjpegCreateEx(backend, None, None, _INTERPOLATED_CHROMA, ctypes.byref(self._handle))
             if not status:
                 break
         else:
             raise DeviceError(f"nvJPEG cannot start on {stream.gpu.name} (status {status})")
-        self.close = owning(self, stream.gpu, _destroy, self._library, self._handle, self._states, stream)
-        for _ in range(_STATES):
-            if status := self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(state := ctypes.c_void_p())):
-                raise DeviceError(f"nvJPEG cannot make a decoder on {stream.gpu.name} (status {status})")
-            self._states.append(_State(state, Event(stream.gpu)))
+        self.close = owning(self, stream.gpu, _destroy, self._library, self._handle, self._state, stream)
+        if status := self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(self._state)):
+            raise DeviceError(f"nvJPEG cannot make a decoder on {stream.gpu.name} (status {status})")
 
     def decode(self, files: Sequence[bytes], targets: Sequence[tuple[int, int]]) -> list[int]:
         """Queues the decoding to RGB at each address and pitch, and gives the positions of the files that it refuses.
@@ -70,29 +57,27 @@ class JpegDecoder:
         return first + [half + index for index in self.decode(files[half:], targets[half:])]
 
     def _queue(self, files: Sequence[bytes], targets: Sequence[tuple[int, int]]) -> int:
-        self._states.rotate()
-        library, state, count, stream = self._library, self._states[0], len(files), self._stream.handle
-        state.done.synchronize()
+        self._stream.synchronize()  # The engines start to write without waiting for the stream.
+        library, count = self._library, len(files)
         images = np.zeros((count, 2, 4), np.uint64)  # Each nvjpegImage_t: four planes, then their pitches.
         images[..., 0] = targets
-        status, ready, state.batch = 0, state.batch == count, 0
+        status, ready, self._batch = 0, self._batch == count, 0
         if not ready:
-            status = library.nvjpegDecodeBatchedInitialize(self._handle, state.handle, count, 1, _INTERLEAVED_RGB)
+            status = library.nvjpegDecodeBatchedInitialize(self._handle, self._state, count, 1, _INTERLEAVED_RGB)
         status = status or library.nvjpegDecodeBatched(
             self._handle,
-            state.handle,
+            self._state,
             (ctypes.c_char_p * count)(*files),
             (ctypes.c_size_t * count)(*map(len, files)),
             ctypes.c_void_p(images.ctypes.data),
-            ctypes.c_void_p(int(stream)),
+            ctypes.c_void_p(int(self._stream.handle)),
         )
-        state.done.record(stream)
-        state.batch = 0 if status else count
+        self._batch = 0 if status else count
         return status
 
 
-def _destroy(library: Any, handle: ctypes.c_void_p, states: deque[_State], stream: Stream) -> None:
+def _destroy(library: Any, handle: ctypes.c_void_p, state: ctypes.c_void_p, stream: Stream) -> None:
     stream.synchronize()
-    while states:
-        library.nvjpegJpegStateDestroy(states.pop().handle)
+    if state:
+        library.nvjpegJpegStateDestroy(state)
     library.nvjpegDestroy(handle)
