@@ -64,7 +64,7 @@ def test_a_cut_off_file_is_named(gpu, decoder, tmp_path):
 
 
 def test_only_ordinary_files_go_to_the_gpus_decoder():
-    assert ordinary_jpeg(jpeg(blocks(), orientation=6), "")[2:] == (48, 80, 6)
+    assert ordinary_jpeg(jpeg(blocks(), orientation=6), "")[2:5] == (48, 80, 6)
     for data in jpeg(blocks(), progressive=True), jpeg(blocks(), "CMYK"), jpeg(blocks(), keep_rgb=True), b"\xff\xd8":
         assert ordinary_jpeg(data, "") is None
     whole = jpeg(blocks())

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import re
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from weldnn.pictures.tasks import TASKS, task_of
 from weldnn.vision import Detector, Preprocessing
 
 _SMALL_BATCH, _MANY_PHOTOS = 8, 256
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+"""More than the records that are under way hold. Looking for cycles among those would take a third of Python's time."""
 
 
 def run_pictures(
@@ -76,6 +79,8 @@ def run_pictures(
             display.note(f"assuming {assumed}")
         if not on_ray and not output and not all(file.is_video for file in files):
             runner_of(pipeline).start_decoder()
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         report = Report(len(files), as_json, journal)
         if on_ray and files:
             stored = weights if weights in (None, "random") else Path(weights or "").absolute()

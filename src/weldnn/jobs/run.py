@@ -5,7 +5,6 @@ One thread reads files, one has them decoded and uploaded, and the caller's queu
 
 import contextlib
 import itertools
-import os
 import pickle
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -22,6 +21,7 @@ from weldnn.graph.ops.preprocessing import SHOWN, SPANS
 from weldnn.jobs import video
 from weldnn.jobs.drawing import annotate
 from weldnn.jobs.files import File
+from weldnn.jobs.reading import read_ahead
 from weldnn.jobs.records import Record, describe, text
 from weldnn.jobs.threads import ahead, in_threads, merged
 from weldnn.net.network import overlapped
@@ -32,7 +32,6 @@ from weldnn.pictures.views import Placed
 _VIDEOS_AT_ONCE = 8
 _VIDEOS_IN_A_RUN = 256
 """The records of each but the first may have to wait in a file of their own."""
-_FILES_ASKED_FOR = 64
 
 
 @dataclass(slots=True)
@@ -125,26 +124,15 @@ def _fault(frame: _Frame, error: InputError) -> Record:
 
 def _run_photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Iterator[Record]:
     def frames() -> Generator[_Frame, None, None]:
-        with contextlib.closing(runner_of(pipeline).read(_paths(files), decoded=drawn)) as items:
+        runner, paths = runner_of(pipeline), [file.path for file in files]
+        with (
+            contextlib.closing(read_ahead(paths)) as read,
+            contextlib.closing(runner.read(read if runner.gpu and not drawn else paths, decoded=drawn)) as items,
+        ):
             yield from map(_Frame, files, items)
 
     with contextlib.closing(_inferred(pipeline, frames())) as done:
         yield from in_threads(_draw_photo, done, CORES, CORES) if drawn else (frame.record for frame in done)
-
-
-def _paths(files: list[File]) -> Iterator[str]:
-    """The disk is asked for several files at once, since one thread reads them, unless the first is in memory."""
-    for first in range(0, len(files), _FILES_ASKED_FOR):
-        paths = [file.path for file in files[first : first + _FILES_ASKED_FOR]]
-        for path in paths:
-            with contextlib.suppress(OSError, ValueError):
-                if os.path.isfile(path):  # Opening a pipe would end it.
-                    with open(path, "rb", buffering=0) as file:
-                        with contextlib.suppress(OSError):
-                            if path is paths[0] and os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT):
-                                break
-                        os.posix_fadvise(file.fileno(), 0, 1 << 20, os.POSIX_FADV_WILLNEED)
-        yield from paths
 
 
 def _draw_photo(frame: _Frame) -> Record:

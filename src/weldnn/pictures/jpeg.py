@@ -1,9 +1,16 @@
 """Telling the ordinary JPEG files, which the quick decoders take, from their headers. Pillow takes all others."""
 
+import ctypes
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from weldnn.graph.types import Array
 from weldnn.pictures.pixels import MOST_PIXELS
+
+SUFFIXES = ".jpg", ".jpeg", ".jfif"
 
 _BASELINE, _SCAN, _EXIF, _ADOBE = 0xC0, 0xDA, 0xE1, 0xEE
 _PLAIN_SEGMENTS = frozenset({0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)})
@@ -15,15 +22,31 @@ _END, _ORIENTATION, _SHORT = b"\xff\xd9", 0x112, 3
 
 class Jpeg(NamedTuple):
     data: bytes
+    """It may hold other files too."""
     name: str
     height: int
     width: int
     orientation: int
     """As EXIF numbers it."""
+    start: int
+    end: int
+
+    @property
+    def encoded(self) -> memoryview:
+        return memoryview(self.data)[self.start : self.end]
 
     @property
     def nbytes(self) -> int:
         return self.height * self.width * 3
+
+
+def places_of(jpegs: Sequence[Jpeg]) -> Array:
+    """Each file's address and length."""
+    data, *_, starts, ends = zip(*jpegs, strict=True)
+    places = np.array([starts, ends], np.uintp)
+    places[1] -= places[0]
+    places[0] += np.frombuffer(bytes((ctypes.c_char_p * len(data))(*data)), np.uintp)
+    return places.T
 
 
 def ordinary_jpeg(data: bytes, name: str) -> Jpeg | None:
@@ -53,12 +76,9 @@ def _parsed(data: bytes, name: str) -> Jpeg | None:
     described = data[frame + 10 : frame + 10 + 3 * planes]
     if not frame or bits != 8 or data[at + 4] != planes or described[1::3] not in _SAMPLINGS or described[0] > 1:
         return None
-    if not data.endswith(_END):  # Phones append a video or a second picture.
-        if (end := data.find(_END, at)) < 0:
-            return None
-        data = data[: end + 2]
-    fits = min(height, width) >= 8 and height * width <= MOST_PIXELS
-    return Jpeg(data, name, height, width, orientation if 1 <= orientation <= 8 else 1) if fits else None
+    end = len(data) if data.endswith(_END) else data.find(_END, at) + 2  # Phones append a video or a second picture.
+    fits = end > at and min(height, width) >= 8 and height * width <= MOST_PIXELS
+    return Jpeg(data, name, height, width, orientation if 1 <= orientation <= 8 else 1, 0, end) if fits else None
 
 
 def _orientation(tiff: memoryview) -> int:

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from weldnn.errors import DeviceError, InputError
 from weldnn.graph.ops.preprocessing import COLUMNS
 from weldnn.graph.types import INT64, Array
-from weldnn.pictures.jpeg import Jpeg
+from weldnn.pictures.jpeg import Jpeg, places_of
 from weldnn.pictures.pixels import pixels
 from weldnn.pictures.sources import CORES, GpuFrame, GpuPictures, Item
 from weldnn.pictures.views import EXIF_TURNS, NOTHING, Placed, View, views_of
@@ -93,7 +93,7 @@ class Placer:
 
         if decoder:
             targets = [(block.address + offsets[index], 3 * items[index].width) for index in jpegs]
-            refused = {jpegs[at] for at in decoder.decode([items[index].data for index in jpegs], targets)}
+            refused = {jpegs[at] for at in decoder.decode(places_of([items[index] for index in jpegs]), targets)}
             if len(refused) == len(jpegs) > _MOST_REFUSED:
                 self._give_up("nvJPEG refuses them all")
         else:
@@ -154,7 +154,7 @@ class Placer:
         def decode(_: int) -> None:
             for index, (jpeg, offset) in left:
                 try:
-                    simplejpeg.decode_jpeg(jpeg.data, buffer=pinned.bytes[offset : offset + jpeg.nbytes])
+                    simplejpeg.decode_jpeg(jpeg.encoded, buffer=pinned.bytes[offset : offset + jpeg.nbytes])
                 except ValueError:
                     refused.add(index)
 
@@ -166,7 +166,7 @@ class Placer:
 
     def _decode_with_pillow(self, jpeg: Jpeg, address: int) -> Jpeg | InputError:
         try:
-            upright = np.ascontiguousarray(pixels(jpeg.data, jpeg.name))
+            upright = np.ascontiguousarray(pixels(jpeg.encoded, jpeg.name))
         except InputError as error:
             return error.with_traceback(None)
         if upright.nbytes != jpeg.nbytes:

@@ -11,14 +11,13 @@ import numpy as np
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
 from weldnn.net.signature import is_on_gpu
-from weldnn.pictures.jpeg import Jpeg, ordinary_jpeg
+from weldnn.pictures.jpeg import SUFFIXES, Jpeg, ordinary_jpeg
 from weldnn.pictures.pixels import Encoded, pixels
 from weldnn.pictures.views import View
 
 CORES = len(os.sched_getaffinity(0))
 _MOST_AHEAD, _MOST_BYTES_AHEAD = 512, 256 << 20
 """How many files may wait behind one that is being decoded, and the size of all that are."""
-_JPEG_SUFFIXES = ".jpg", ".jpeg", ".jfif"
 
 
 class GpuPictures(NamedTuple):
@@ -89,10 +88,12 @@ def items_of(
 
 def _item(picture: Any, keep_jpegs: bool) -> tuple[Any, int]:
     """The item and 0; or the arguments of `_decoded`, and about the size of the file."""
+    if type(picture) is Jpeg:
+        return picture, 0
     if isinstance(picture, str | os.PathLike):
         name = os.fsdecode(picture)
         try:
-            if not (keep_jpegs and name.lower().endswith(_JPEG_SUFFIXES)):
+            if not (keep_jpegs and name.lower().endswith(SUFFIXES)):
                 return (picture, name), os.stat(name).st_size + 1
             with open(name, "rb", buffering=0) as file:
                 data = file.read()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from weldnn.errors import DeviceError
+from weldnn.graph.types import Array
 from weldnn.runtime.memory import Stream, owning
 
 _ENGINES, _CORES = 3, 2
@@ -44,10 +45,10 @@ class JpegDecoder:
         if status := self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(self._state)):
             raise DeviceError(f"nvJPEG cannot make a decoder on {stream.gpu.name} (status {status})")
 
-    def decode(self, files: Sequence[bytes], targets: Sequence[tuple[int, int]]) -> list[int]:
+    def decode(self, files: Array, targets: Sequence[tuple[int, int]]) -> list[int]:
         """Queues the decoding to RGB at each address and pitch, and gives the positions of the files that it refuses.
 
-        The files must last until the stream is done.
+        `files` has the address and length of each, which must last until the stream is done.
         """
         if not self._queue(files, targets):
             return []
@@ -56,7 +57,7 @@ class JpegDecoder:
         first = self.decode(files[:half], targets[:half])
         return first + [half + index for index in self.decode(files[half:], targets[half:])]
 
-    def _queue(self, files: Sequence[bytes], targets: Sequence[tuple[int, int]]) -> int:
+    def _queue(self, files: Array, targets: Sequence[tuple[int, int]]) -> int:
         self._stream.synchronize()  # The engines start to write without waiting for the stream.
         library, count = self._library, len(files)
         images = np.zeros((count, 2, 4), np.uint64)  # Each nvjpegImage_t: four planes, then their pitches.
@@ -67,8 +68,7 @@ class JpegDecoder:
         status = status or library.nvjpegDecodeBatched(
             self._handle,
             self._state,
-            (ctypes.c_char_p * count)(*files),
-            (ctypes.c_size_t * count)(*map(len, files)),
+            *(np.ctypeslib.as_ctypes(np.ascontiguousarray(column, np.uintp)) for column in files.T),
             ctypes.c_void_p(images.ctypes.data),
             ctypes.c_void_p(int(self._stream.handle)),
         )

@@ -1,24 +1,20 @@
 """Kernels to cubins: from the cache, or compiled side by side.
 
-Much of Triton's front end holds the interpreter's lock, so many kernels go to worker processes. Those run this
-module, and so need no `__main__` guard in the caller's script.
+Much of Triton's front end holds the interpreter's lock, so many kernels go to worker processes.
 """
 
 import json
 import os
-import pickle
-import queue
-import signal
-import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from weldnn.plan.kernel import Binary, Kernel
 from weldnn.toolchain import cache, triton_internals
 from weldnn.toolchain.triton_internals import Host
+from weldnn.workers import Stopped, workers
 
 _FOR_THREADS = 5
 """Up to this many kernels, starting workers costs more than it saves."""
@@ -89,44 +85,11 @@ def _here() -> Iterator[Compiler]:
 
 @contextmanager
 def _workers() -> Iterator[Compiler]:
-    idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
-        "OPENBLAS_NUM_THREADS": "1",
-        "TRITON_DISABLE_LINE_INFO": "1",
-    }
-
     def compile_there(kernel: Kernel, arch: int, host: Host | None) -> Binary | str:
         try:
-            worker = idle.get_nowait()
-        except queue.Empty:
-            command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
-            started.callback(worker.communicate)
-            started.callback(worker.kill)
-        assert worker.stdin and worker.stdout
-        try:
-            pickle.dump((kernel, arch, host), worker.stdin)
-            worker.stdin.flush()
-            result: Binary | str = pickle.load(worker.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return f"the compiler stopped with status {worker.wait()}"
-        idle.put(worker)
-        return result
+            return call(_compile, kernel, arch, host)
+        except Stopped as status:
+            return f"the compiler stopped with status {status}"
 
-    with ExitStack() as started:
+    with workers({"TRITON_DISABLE_LINE_INFO": "1"}) as call:
         yield compile_there
-
-
-def _serve() -> None:
-    """Compiles what comes in, until the caller goes."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the caller is killed, end without a traceback.
-    with os.fdopen(0, "rb") as requests, os.fdopen(os.dup(1), "wb") as results:
-        os.dup2(2, 1)  # What the compiler prints must not get among the results.
-        while requests.peek(1):
-            pickle.dump(_compile(*pickle.load(requests)), results)
-            results.flush()
-
-
-if __name__ == "__main__":
-    _serve()
