@@ -81,6 +81,19 @@ def test_an_export_with_free_sizes_takes_others(name, exporter, tmp_path):
         agrees(path, feeds, device, TOLERANCES["fp32"])
 
 
+@pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "ssdlite"])
+def test_torchvisions_detectors_work_whole(name, fast_device, data, tmp_path):
+    pytest.importorskip("torchvision")
+    from benchmarks import exports, media
+
+    path = exports.export(name, tmp_path, photo := data / "images" / "dog.jpg")
+    with weldnn.load(path, device=fast_device) as net:
+        for x in media.frames(photo, exports.MODELS[name][1], 2):
+            expected = run_onnxruntime(path, {"x": x})
+            assert len(expected[0])
+            assert_close(list(net.run(x).values()), expected, 1e-3)
+
+
 @pytest.fixture
 def photo(data):
     """Opens a sample photo at a size, normalised as for ImageNet."""
