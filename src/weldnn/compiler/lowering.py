@@ -159,7 +159,8 @@ class Lowering:
             adjacent = x.layout.simple and (x.shape[1] == 1 or x.layout.strides[1] == 1)
             if adjacent and element in (None, x.element) and x.layout.alignment(1) % least == x.width % least == 0:
                 return x
-        return self.arranged(value, channels_last(value.rank), element, padded_channels(value.shape[1]))
+        padded_to = padded_channels(value.shape[1], element or self.tensor(value).element)
+        return self.arranged(value, channels_last(value.rank), element, padded_to)
 
     def scratch(self, element: Element, shape: tuple[int, ...]) -> Tensor:
         """A dense tensor that passes between the launches of one node."""

@@ -4,20 +4,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from weldnn.graph.core import Graph, Node, Value
-from weldnn.graph.elements import element_of
+from weldnn.graph.elements import Element, element_of
 from weldnn.graph.ops.shape import Concat, Reshape, Transpose
 from weldnn.kernels.common.layout import Layout
 from weldnn.kernels.common.tensor import Contents, Tensor
-
-CHANNEL_MULTIPLE = 8
-"""Channels are padded to a multiple of this, which makes 16 bytes in half precision."""
 
 _DEEPEST = 100
 """How many views and concatenations a result is written through. It bounds the recursion, and what a reader awaits."""
 
 
-def padded_channels(channels: int) -> int:
-    return -(-channels // CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE if channels > CHANNEL_MULTIPLE // 2 else 0
+def padded_channels(channels: int, element: Element) -> int:
+    return -(-channels // element.vector) * element.vector if channels > 4 else 0
 
 
 def spans(parts: Iterable[Value], axis: int) -> Iterator[tuple[Value, range]]:
@@ -60,14 +57,14 @@ class Placement:
         """Where a result goes. The producer would like this order of axes, and with `padded` fills the padding."""
         if value not in self._placed:
             element = value.element or element_of(value.dtype)
-            padded_to = padded_channels(value.shape[1]) if padded and order[-1:] == (1,) else 0
+            padded_to = padded_channels(value.shape[1], element) if padded and order[-1:] == (1,) else 0
             inside = self._inside_another(value, order)
             if inside and len(self._users[value]) > 1:  # Its other readers must find it as good as a tensor of its own.
                 width = value.shape[order[-1]]
                 good = (
                     inside.element == element
-                    and inside.layout.alignment(order[-1]) == CHANNEL_MULTIPLE
-                    and width % CHANNEL_MULTIPLE == 0
+                    and inside.layout.alignment(order[-1]) % element.vector == 0
+                    and width % element.vector == 0
                 )
                 inside = inside if good else None
             self._placed[value] = inside or Tensor.allocate("arena", element, value.shape, order, padded_to)

@@ -24,6 +24,7 @@ _ROWS = (
     ("graph.ops.index", "graph.ops.index", "CumSum Gather OnAxis Scatter SortedScatter TruePositions"),
     ("graph.ops.pointwise", "graph.ops.pointwise", "BatchNorm Cast ChannelAffine Eltwise Literal Map Shortcut"),
     ("graph.ops.pool", "graph.ops.pool", "AveragePool GlobalPool MaxPool MaxUnpool Pool UnpoolLike"),
+    ("graph.ops.quantize", "graph.ops.quantize", "Dequantize Quantize Saturate"),
     ("graph.ops.recurrent", "graph.ops.recurrent", "Recurrent"),
     ("graph.ops.reduce", "graph.ops.reduce", "AlongAxes GroupNorm MVN Normalize Reduce Reduction Softmax"),
     ("graph.ops.regions", "graph.ops.regions", "CropAndResize FromBoxes RoiAlign RoiPool"),

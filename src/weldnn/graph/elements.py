@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weldnn.graph.types import Array, DType, Unsupported
+from weldnn.graph.types import FP8, Array, DType, Unsupported
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,16 @@ class Element:
     @functools.cached_property
     def is_half(self) -> bool:
         return self.is_float and self.size == 2
+
+    @functools.cached_property
+    def is_quantized(self) -> bool:
+        """Whether it is one of the 8-bit types that the tensor cores multiply."""
+        return self.name in ("i8", "fp8")
+
+    @functools.cached_property
+    def vector(self) -> int:
+        """What channels are padded to a multiple of, so that a load takes 16 bytes or more."""
+        return 16 if self.is_quantized else 8
 
     @property
     def accumulator(self) -> "Element":
@@ -63,6 +73,8 @@ I32, I64 = ELEMENTS["i32"], ELEMENTS["i64"]
 
 @functools.cache
 def element_of(dtype: DType) -> Element:
+    if dtype.name == FP8:
+        return Element("fp8", dtype, "fp8e4nv", 4)
     for element in ELEMENTS.values():
         if element.dtype == dtype:
             return element

@@ -16,6 +16,8 @@ FreeShape = tuple[int | str | None, ...]
 
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+FP8 = "float8_e4m3fn"
+"""By its name in ml_dtypes, which only a model that uses it imports."""
 
 HALF_TINY, HALF_MAX = 2.0**-14, 65504.0
 """The range in which float16 has all its digits."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from weldnn.graph.core import Graph
 from weldnn.graph.op import Op
 from weldnn.graph.options import Options
-from weldnn.passes import decompose, fold, indexing, move_views, recognise, reshape_convs
+from weldnn.passes import decompose, fold, indexing, move_views, quantized, recognise, reshape_convs
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.half_range import mark_half_range, spread_half_range
 from weldnn.passes.precision import choose_precision
@@ -27,6 +27,7 @@ def for_kernels(
     pipeline: dict[str, Callable[[Graph], Graph]] = {
         "simplify": lambda graph: simplify(mark_half_range(graph)),
         "recognise": lambda graph: rewrite(graph, recognise.RULES),
+        "eight bits": lambda graph: rewrite(graph, quantized.RULES),
         "move views": lambda graph: rewrite(graph, move_views.RULES),
         "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
         "decompose": lambda graph: rewrite(graph, decompose.RULES + indexing.RULES),

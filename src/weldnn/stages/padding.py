@@ -22,6 +22,7 @@ from weldnn.graph.ops.detection import Suppress, TopK
 from weldnn.graph.ops.index import CumSum, Gather, Scatter, TruePositions
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.pool import Pool
+from weldnn.graph.ops.quantize import Dequantize, Quantize
 from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax, neutral
 from weldnn.graph.ops.regions import FromBoxes
 from weldnn.graph.ops.resample import Interpolate, Take
@@ -140,7 +141,7 @@ def _aligned(
     return list(xs), tuple(shape)
 
 
-@_rule(Map, Cast)
+@_rule(Map, Cast, Quantize, Dequantize)
 def _pointwise(b: Tracer, op: Primitive, *inputs: Padded) -> Padded:
     xs, shape = _aligned(b, inputs)
     return Padded(b.apply(op, *(x.value if own.shape else own.value for x, own in zip(xs, inputs, strict=True))), shape)

@@ -5,7 +5,6 @@ import math
 from dataclasses import replace
 
 from weldnn.compiler.lowering import Lowering, lowers
-from weldnn.compiler.placement import CHANNEL_MULTIPLE
 from weldnn.compiler.rules.pooling import pixel_epilogue
 from weldnn.graph.core import Value
 from weldnn.graph.elements import FP32, Element
@@ -48,7 +47,7 @@ def _stem(low: Lowering, op: Conv, x: Value, w: Value, element: Element) -> Oper
     pads = [(0, 0), (0, STEM_CHANNELS - x.shape[1]), *[(0, 0)] * (w.rank - 3)]
     w = b.pad(b.wrap(w.constant), [*pads, (before % 2, 2 * taps - window.size[-1] - before % 2)])
     w = b.transpose(b.reshape(w, (*w.shape[:-1], taps, 2)), (0, w.rank, *range(1, w.rank)))
-    w = b.reshape(w, (w.shape[0], CHANNEL_MULTIPLE, *w.shape[3:]))
+    w = b.reshape(w, (w.shape[0], 2 * STEM_CHANNELS, *w.shape[3:]))
     pairs, stride, before = x.shape[-1] // 2, window.strides[-1] // 2, (before + 1) // 2
     after = (window.output(x.shape[2:])[-1] - 1) * stride + taps - pairs - before
     window = replace(
@@ -58,8 +57,8 @@ def _stem(low: Lowering, op: Conv, x: Value, w: Value, element: Element) -> Oper
         pads=(*window.pads[:-1], (before, max(after, 0))),
         overhang=(*window.overhang[:-1], min(after, 0)),
     )
-    layout = Layout.dense((x.shape[0], CHANNEL_MULTIPLE, *x.shape[2:-1], pairs), channels_last(x.rank))
-    return Operand(replace(pixels, layout=layout, padded_to=0), _filters(low, w, element, CHANNEL_MULTIPLE), window)
+    layout = Layout.dense((x.shape[0], 2 * STEM_CHANNELS, *x.shape[2:-1], pairs), channels_last(x.rank))
+    return Operand(replace(pixels, layout=layout, padded_to=0), _filters(low, w, element, 2 * STEM_CHANNELS), window)
 
 
 def _operand(low: Lowering, op: Conv, x: Value, w: Value, element: Element) -> Operand:

@@ -12,7 +12,7 @@ import numpy as np
 
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
-from weldnn.graph.types import Array, Shape, TensorType, Unsupported, broadcast, require
+from weldnn.graph.types import INT32, Array, Shape, TensorType, Unsupported, broadcast, require
 from weldnn.graph.window import Window, last_axes
 
 if TYPE_CHECKING:
@@ -23,7 +23,10 @@ _PATCH_ELEMENTS = 1 << 22
 
 
 def _check_operands(x: TensorType, w: TensorType, groups: int) -> None:
-    require(x.dtype == w.dtype and x.dtype.kind == "f", "the input and the weights must have one float type")
+    require(
+        x.dtype == w.dtype and (x.dtype.kind == "f" or x.dtype == INT32),
+        "the input and the weights must have one float type",
+    )
     if x.rank != w.rank:
         raise Unsupported(f"the input has rank {x.rank} and the weights have rank {w.rank}")
     if not (groups > 0 and w.shape and w.shape[0] % groups == 0):

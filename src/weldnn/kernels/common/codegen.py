@@ -7,6 +7,7 @@ from typing import Any
 from weldnn.graph.elements import BOOL, Element
 from weldnn.graph.ops.fused import Step
 from weldnn.graph.ops.pointwise import Cast
+from weldnn.graph.ops.quantize import Saturate, limits
 from weldnn.graph.types import Array, DType
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
@@ -19,7 +20,7 @@ HEADER = """\
 import triton
 import triton.language as tl
 from weldnn.kernels.common import scalar
-from weldnn.kernels.common.intrinsics import narrow, widen
+from weldnn.kernels.common.intrinsics import narrow, saturate, widen
 """
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "equal": "==", "less": "<", "less_equal": "<=", "neg": "* -1"}
@@ -150,6 +151,8 @@ def _steps(steps: tuple[Step, ...], first: int, approx: bool) -> tuple[str, ...]
 
 def _step(step: Step, approx: bool) -> str:
     operands = [f"r{register}" for register in step.operands]
+    if isinstance(step.op, Saturate):
+        return f"saturate({operands[0]}, {register_type(step.op.dtype)}, {', '.join(map(str, limits(step.op.dtype)))})"
     if isinstance(step.op, Cast):
         if step.op.dtype.kind == "b":
             return f"{operands[0]} != 0"

@@ -142,6 +142,13 @@ def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def saturate(x: tl.tensor, TYPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to the nearest value of a narrow integer type. Adding 1.5 * 2^23 leaves it in the low bits."""
+    clipped = tl.where(x == x, tl.minimum(tl.maximum(x, LOW), HIGH), 0.0)
+    return (clipped + 12582912.0).to(tl.int32, bitcast=True).to(TYPE)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """`total + a @ b` on the tensor cores, if Triton uses them. Float32 takes three passes, for its full accuracy."""
     if arch() < 80:

@@ -94,11 +94,11 @@ class Layout(NamedTuple):
 
     @_cached
     def alignment(self, inner: int) -> int:
-        """The largest of 1, 2, 4 and 8 elements that every run along this axis starts at a multiple of."""
+        """The largest of 1, 2, 4, 8 and 16 elements that every run along this axis starts at a multiple of."""
         if self.axes[inner] not in ((), (Mode(self.shape[inner], 1),)):
             return 1
         strides = (mode.stride for axis, modes in enumerate(self.axes) if axis != inner for mode in modes)
-        return math.gcd(8, self.offset, *strides)
+        return math.gcd(16, self.offset, *strides)
 
     def transpose(self, order: Iterable[int]) -> Layout:
         return Layout(tuple(self.axes[axis] for axis in order), self.offset)

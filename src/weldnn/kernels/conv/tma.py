@@ -231,8 +231,8 @@ def fits(windows: Iterable[Window], box: tuple[int, ...]) -> bool:
 
 def suits(problem: ConvProblem) -> bool:
     def operand_suits(operand: Operand) -> bool:
-        layout = operand.x.layout
-        if operand.channels < 16 or operand.channels % 8 or layout.alignment(1) != 8:
+        layout, vector = operand.x.layout, problem.element.vector
+        if operand.channels < 16 or operand.channels % vector or layout.alignment(1) % vector:
             return False
         strided = all(modes[-1].stride > 0 for modes in layout.axes if modes)
         return strided and max(_steps(operand.window)) <= _LONGEST_STEP
