@@ -5,6 +5,7 @@ from types import ModuleType
 
 from weldnn import ops
 from weldnn.errors import DeviceError, InputError, ModelError, OutOfMemoryError, WeldnnError
+from weldnn.formats.custom import register_layer
 from weldnn.graph.builder import Builder
 from weldnn.net import Net, load
 
@@ -18,6 +19,7 @@ __all__ = [
     "WeldnnError",
     "load",
     "ops",
+    "register_layer",
 ]
 
 

@@ -1,8 +1,11 @@
 """The `weldnn` command. Each subcommand has its own module."""
 
+import runpy
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -18,6 +21,17 @@ app = typer.Typer(
 )
 for _command in run.run, build.build, inspect.inspect, bench.bench, check.check, doctor.doctor, cache.cache:
     app.command()(_command)
+
+
+@app.callback()
+def _define_layers(
+    layers: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", exists=True, dir_okay=False, help="Run this Python file, which registers layers."),
+    ] = None,
+) -> None:
+    if layers:
+        runpy.run_path(str(layers))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

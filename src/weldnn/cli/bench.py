@@ -72,9 +72,10 @@ def _measure(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> dict
         feeds = feeds | {name: feeds[name][:1] for name in batched}
     programs = measuring.programs_run(net, feeds)
     on_gpu = net.device.startswith("cuda")
+    plans = [(one, given) for one, given in programs if hasattr(one, "plan")]
     return {
         "runs": len(seconds),
-        "gpu_seconds": count * sum(one.gpu_seconds(given, len(seconds)) for one, given in programs) if on_gpu else None,
+        "gpu_seconds": count * sum(one.gpu_seconds(given, len(seconds)) for one, given in plans) if on_gpu else None,
         "host_seconds": {
             "median": statistics.median(seconds),
             "min": min(seconds),

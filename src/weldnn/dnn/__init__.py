@@ -10,6 +10,7 @@ from weldnn.dnn._blobs import (
     imagesFromBlob,
 )
 from weldnn.dnn._constants import *  # noqa: F403
+from weldnn.dnn._custom import registerLayer, unregisterLayer
 from weldnn.dnn._models import ClassificationModel, DetectionModel, KeypointsModel, Model, SegmentationModel
 from weldnn.dnn._net import Layer, Net
 from weldnn.dnn._nms import NMSBoxes, NMSBoxesBatched
@@ -39,6 +40,8 @@ __all__ = [
     "readNetFromCaffe",
     "readNetFromDarknet",
     "readNetFromONNX",
+    "registerLayer",
+    "unregisterLayer",
 ]
 __all__ += [name for name in vars(_constants) if name.startswith("DNN_")]
 

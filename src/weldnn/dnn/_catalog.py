@@ -13,6 +13,7 @@ from weldnn.errors import InputError, ModelError
 from weldnn.formats.layer import Layer
 from weldnn.formats.source import Source
 from weldnn.graph.core import Graph, suggestion
+from weldnn.graph.ops.custom import DEFINITIONS
 from weldnn.graph.types import Array
 
 INPUT_LAYER = "_input"
@@ -25,6 +26,7 @@ class Catalog:
         self._reader = formats.reader(format)
         self._assigned: dict[str, list[Array]] = {}
         self._graph: Graph | None = None
+        self._definitions: dict[str, Any] | None = dict(DEFINITIONS)
         # A file's faults show when it is read. Weights may be missing until the first forward, so no graph is made.
         _ = self.graph if format == "onnx" else self.layers
 
@@ -95,6 +97,12 @@ class Catalog:
             if stem in self.ids and index.isdecimal() and int(index) < len(self.find(stem).outputs):
                 return (self.find(stem).outputs[int(index)],)
         return self.find(name).outputs or tuple(self.graph.inputs)
+
+    def settle(self) -> None:
+        """OpenCV makes its layers at the first `forward`, so scripts may register one after they read the model."""
+        if self._definitions not in (None, DEFINITIONS):
+            self._graph = None
+        self._definitions = None
 
     def stop_suppressing(self) -> None:
         """Makes Darknet's detection layers give their boxes without OpenCV's suppression inside the layer."""

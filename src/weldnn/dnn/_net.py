@@ -211,6 +211,7 @@ class Net(Partial):
         return [self._catalog.tensors(name) for name in listed or [self._catalog.last]]
 
     def _run(self, tensors: list[str]) -> list[Array]:
+        self._catalog.settle()
         graph = self._catalog.graph
         if len(self._feeds) < len(graph.inputs):
             missing = next(name for name in graph.inputs if name not in self._feeds)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from weldnn.dnn._errors import not_offered
 from weldnn.errors import WeldnnError
 
-_NETWORK_PREFIXES = "readNet", "Net_", "Text", "registerLayer", "unregisterLayer"
+_NETWORK_PREFIXES = "readNet", "Net_", "Text"
 """OpenCV's other ways to make or change a network, which would run on the CPU or be ignored without a word."""
 
 
@@ -33,5 +33,5 @@ def patch() -> None:
     for name in set(ours.__all__) - {"patch"}:
         member = getattr(ours, name)
         setattr(cv2.dnn, name, member)
-        if isinstance(member, type):
+        if isinstance(member, type) or hasattr(cv2, f"dnn_{name}"):
             setattr(cv2, f"dnn_{name}", member)

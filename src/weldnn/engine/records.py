@@ -8,6 +8,7 @@ import numpy as np
 from weldnn.engine import names
 from weldnn.engine.file import Reader, Writer
 from weldnn.errors import ModelError
+from weldnn.graph.ops.custom import HostLayer
 from weldnn.graph.types import DType
 
 
@@ -28,6 +29,11 @@ def encode(value: Any, writer: Writer) -> Any:
         case np.ndarray():
             native = value.astype(value.dtype.newbyteorder("="), copy=False)
             return encode(value.dtype, writer) | {"shape": value.shape, "array": writer.add(native)}
+        case HostLayer():
+            raise ModelError(
+                f"the model cannot be saved: its {value.type!r} layers are Python that runs on the host, and an engine "
+                "holds no code; define them with weldnn.register_layer"
+            )
     if not (name := names.name_of(type(value))):
         raise ModelError(f"the model cannot be saved, as it holds a {type(value).__name__} that is not weldnn's own")
     saved = (field.name for field in dataclasses.fields(value) if field.metadata.get("saved", True))

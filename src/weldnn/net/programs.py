@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from weldnn.devices.base import Device, Program
+from weldnn.devices.host import HostProgram
 from weldnn.errors import DeviceError, InputError, ModelError, OutOfMemoryError
 from weldnn.graph.core import Graph
 from weldnn.graph.ops.control import Loop
+from weldnn.graph.ops.custom import HostLayer
 from weldnn.graph.trace import MAX_ELEMENTS, DataDependentShape, specialize
 from weldnn.graph.types import MAX_RANK, Array, Shape
 from weldnn.net.lru import Lru
 from weldnn.net.turns import Turns
+from weldnn.stages.questions import Onward
 from weldnn.stages.stage import Stage, trimmed
 from weldnn.stages.state import State, Store
 
@@ -80,7 +83,8 @@ class Programs:
         return [(*one, None if e.stage else e.program) for one, e in zip(self._shapes.values(), entries, strict=True)]
 
     def stages(self) -> dict[str, Program]:
-        return {e.name: e.program for e in (*self._recent, *self._prepared.values()) if e.stage and e.program}
+        entries = *self._recent, *self._prepared.values()
+        return {e.name: e.program for e in entries if e.stage and e.program and not e.stage.on_host}
 
     def find(self, feeds: Mapping[str, Any]) -> Entry:
         """The whole model for these inputs, or its first stage."""
@@ -131,6 +135,7 @@ class Programs:
         while waiting and len(self._prepared) < most:
             if (stage := waiting.popleft().stage) and stage.then:
                 state, question = stage.then
+                most += isinstance(question, Onward)  # Every run goes this way.
                 for answer in question.foreseen(state):
                     if (key := (state.key, question, answer)) not in self._prepared:
                         with contextlib.suppress(ModelError):
@@ -169,7 +174,8 @@ class Programs:
         if not self._flow and not any(isinstance(node.op, Loop) for node in self.graph().nodes):
             with contextlib.suppress(DataDependentShape):
                 graph = specialize(self.graph(), shapes)
-                return Entry(_made(lambda: self.device.prepare(graph, tune)))
+                if not any(isinstance(node.op, HostLayer) for node in graph.nodes):
+                    return Entry(_made(lambda: self.device.prepare(graph, tune)))
         from weldnn.stages.flow import Flow
         from weldnn.stages.tracing import first_state
 
@@ -182,6 +188,8 @@ class Programs:
 
         assert self._flow
         graph, stage = trace(self._flow, state)
+        if stage.on_host:
+            return Entry(HostProgram(graph, _STAGE_BYTES) if graph.outputs else None, stage)
         program = _made(lambda: self.device.prepare(graph, tune)) if graph.outputs else None
         return Entry(program, stage, graph.digest())
 

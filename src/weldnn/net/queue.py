@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
+from weldnn.devices.host import HostProgram
 from weldnn.errors import InputError, ModelError
 from weldnn.graph.builder import Builder
 from weldnn.graph.types import FLOAT64, Shape, TensorSpec
@@ -118,17 +119,22 @@ class RunQueue:
     def _run_stages(
         self, entry: Entry, feeds: dict[str, Feed], out: dict[str, Any], on_gpu: bool, work: int
     ) -> dict[str, Any]:
-        """Only counts and conditions come to the host on the way."""
+        """Only counts, conditions and the inputs of layers in Python come to the host on the way."""
         pipeline = self._pipeline
 
+        def on_host(x: Feed) -> Any:
+            return pipeline.deliver(x, None) if isinstance(x, GpuArray) else x
+
         def run(program: Any, given: dict[str, Feed], last: bool) -> dict[str, Any]:
+            if isinstance(program, HostProgram):
+                return program.run({name: on_host(given[name]) for name in program.graph.inputs})
             staying = [name for name in program.output_names if name not in FOR_HOST]
             return pipeline.submit(program, given, {}, staying, for_caller=last and on_gpu).wait()
 
         def stack(items: list[Feed], shape: Shape) -> Feed:
             if all(isinstance(item, GpuArray) for item in items):
                 return pipeline.stack(items, shape)  # type: ignore[arg-type]
-            return stack_on_host([pipeline.deliver(x, None) if isinstance(x, GpuArray) else x for x in items], shape)
+            return stack_on_host(list(map(on_host, items)), shape)
 
         self._on_own_stream(work)
         found = self._programs.run_stages(entry, feeds, run, stack)

@@ -59,6 +59,20 @@ class Contents(Question):
 
 
 @dataclass(frozen=True)
+class Onward(Question):
+    """Nothing is missing: the run moves between the device and a layer on the host."""
+
+    def answer(self, state: State, store: Store, results: Mapping[str, Any], stack: Stack) -> Hashable:
+        return None
+
+    def foreseen(self, state: State) -> Sequence[Hashable]:
+        return (None,)
+
+    def resume(self, state: State, answer: Any) -> State:
+        return state
+
+
+@dataclass(frozen=True)
 class Exact(Question):
     counts: frozenset[int]
 

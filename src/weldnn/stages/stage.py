@@ -31,6 +31,8 @@ class Stage:
     then: tuple[State, Question] | None = None
     shapes: dict[str, tuple[Form, ...]] = field(default_factory=dict)
     """Those of the last stage's outputs that have counts. It gives each flat, with what is in use first."""
+    on_host: bool = False
+    """Whether it is one layer in the user's Python."""
 
     @property
     def is_whole(self) -> bool:

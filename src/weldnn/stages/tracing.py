@@ -12,6 +12,7 @@ import numpy as np
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.counts import Count, Size, Unbounded, Undecided, bounds, count_of, counts_in
+from weldnn.graph.ops.custom import HostLayer
 from weldnn.graph.ops.sequence import TensorList, Unjoined
 from weldnn.graph.trace import check_outputs
 from weldnn.graph.types import INT64, Shape, TensorSpec, TensorType, Unsupported, require
@@ -19,7 +20,7 @@ from weldnn.stages import padding
 from weldnn.stages.counting import Counted, Counting, Unknown
 from weldnn.stages.flow import Flow, Instruction
 from weldnn.stages.padding import Padded
-from weldnn.stages.questions import ANSWER, Bounds, Capacities, Contents, Exact, Items, Question
+from weldnn.stages.questions import ANSWER, Bounds, Capacities, Contents, Exact, Items, Onward, Question
 from weldnn.stages.stage import COUNTS, Stage
 from weldnn.stages.state import EXACT, FITTED, FREE, Fixed, Form, Listed, Multiple, Numbers, State, Stored
 
@@ -55,10 +56,15 @@ class _Tracing:
         self._new_lists = -1
 
     def run(self) -> tuple[Graph, Stage]:
+        is_first = True
         while (instruction := self._flow.instructions[self._position]) is not self._flow.instructions[-1]:
             with self._b.plain.layer(*instruction.node.names, origin=instruction.node.origin):
-                if stage := self._step(instruction, list(map(self._value, instruction.inputs))):
+                inputs = list(map(self._value, instruction.inputs))
+                if isinstance(instruction.node.op, HostLayer):
+                    return self._on_host(instruction, inputs) if is_first else self._end(instruction, None)
+                if stage := self._step(instruction, inputs):
                     return stage
+            is_first = False
         with self._b.plain.layer("outputs"):
             return _Ending(self._b, self).last({name: self._value(r) for name, r in self._flow.outputs.items()})
 
@@ -114,6 +120,14 @@ class _Tracing:
         self._way, self._answers = FREE, ()
         return None
 
+    def _on_host(self, instruction: Instruction, inputs: list[Any]) -> tuple[Graph, Stage]:
+        """A stage of this layer alone, once its inputs' shapes are exact."""
+        if counts := _counts_of(inputs):
+            return self._end(instruction, (EXACT, counts))
+        self._way = EXACT
+        graph, stage = self._step(instruction, inputs) or self._end(self._flow.instructions[self._position], None)
+        return graph, replace(stage, on_host=True)
+
     def _head(self, instruction: Instruction, most: Value, again: Value, turn: Value, *changing: Any) -> tuple[()]:
         """Forgets what is particular to this turn, unless the loop is being written out."""
         b = self._b
@@ -144,7 +158,9 @@ class _Tracing:
         question: Question
         live = {register: self._values[register] for register in sorted(self._values.keys() & instruction.live)}
         registers = tuple((register, ending.describe(x)) for register, x in live.items())
-        if isinstance(need, Counted):
+        if need is None:
+            question = Onward()
+        elif isinstance(need, Counted):
             ending.outputs[ANSWER] = self._b.padded(need).value
             question = Contents(need.dtype, need.shape, frozenset(r for r, x in live.items() if x is need))
         elif isinstance(need, Unjoined):

@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from weldnn.errors import ModelError
-from weldnn.formats.caffe import binary, definition, text
+from weldnn.formats import custom
+from weldnn.formats.caffe import binary, custom_layers, definition, text
 from weldnn.formats.caffe import detection_layers as detection_layers
 from weldnn.formats.caffe import pointwise_layers as pointwise_layers
 from weldnn.formats.caffe import shape_layers as shape_layers
@@ -93,7 +94,7 @@ class _Network:
     def _check_types(self, entries: list[Entry]) -> None:
         problems: dict[str, str] = {}
         for entry in entries:
-            if entry.type not in LAYER_TYPES and entry.type != "Input":
+            if entry.type not in LAYER_TYPES and entry.type != "Input" and not custom.has(entry.type):
                 hint = suggestion(entry.type, [*LAYER_TYPES, "Input"])
                 if entry.type.upper().endswith(("DATA", "LOSS", "ACCURACY")):
                     hint = "; it is for training, so use the deploy definition, which starts with an Input layer"
@@ -130,7 +131,8 @@ class _Network:
             self._add_input(name, shapes[index % len(shapes)])
 
     def _add_layer(self, entry: Entry) -> None:
-        kind, block = LAYER_TYPES[entry.type], entry.block
+        block = entry.block
+        kind = custom_layers.layer_type(block) if custom.has(entry.type) else LAYER_TYPES[entry.type]
         # Caffe never looks at the options of another type of layer.
         block.ignore(*_TRAINING_FIELDS, *(name for other in LAYER_TYPES.values() for name in other.blocks))
         options = next((block.block(name) for name in kind.blocks if block.has(name)), Block(block.line))

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from weldnn.errors import ModelError
+from weldnn.formats import custom
 from weldnn.formats.darknet.cfg import LARGEST, Section, parse
 from weldnn.formats.darknet.network import Network
 from weldnn.formats.darknet.options import harmless
@@ -13,7 +14,7 @@ from weldnn.formats.darknet.weights import Weights, WeightsFile
 from weldnn.formats.layer import Layer
 from weldnn.formats.source import Source
 from weldnn.graph.builder import check_node_count
-from weldnn.graph.core import Graph, suggestion
+from weldnn.graph.core import Graph, Value, suggestion
 from weldnn.graph.types import Array, require
 
 Blobs = Mapping[str, Sequence[Array]]
@@ -54,9 +55,9 @@ def _network(definition: Source, weights: Source | str | None, blobs: Blobs) -> 
 def _build(sections: list[Section], weights: Weights, blobs: Blobs, original: bool = False) -> Network:
     net = Network(sections, weights, blobs, original)
     for section in net.sections:
-        if section.kind not in READERS:
+        if section.kind not in READERS and not custom.has(section.kind):
             raise section.error(f"this kind of layer is not supported{suggestion(section.kind, READERS)}")
-        reader = READERS[section.kind]
+        reader = _custom if custom.has(section.kind) else READERS[section.kind]
         with section.reading(harmless(reader.__name__)):
             section.refuse("dontload", "dontloadscales", "numload")
             output = reader(net, section)
@@ -65,3 +66,13 @@ def _build(sections: list[Section], weights: Weights, blobs: Blobs, original: bo
         net.results.append((net.layers[-1].name, output))
     weights.finish()
     return net
+
+
+def _custom(net: Network, section: Section) -> Value:
+    """The user's layer reads the one before it, and those in `from`. It takes nothing from the weights."""
+    inputs = [net.previous(), *(net.earlier("from") if "from" in section.options else ())]
+    words = {key: (section.text(key) or "").split(",") for key in section.options if key != "from"}
+    values = {key: [custom.literal(word.strip()) for word in listed] for key, listed in words.items()}
+    attributes = {key: listed[0] if len(listed) == 1 else listed for key, listed in values.items()}
+    with net.layer(f"{section.kind}_{net.index}", section.kind):
+        return net.output(*custom.add(net.b, section.kind, inputs, attributes, 1))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from weldnn.errors import ModelError
+from weldnn.formats import custom
 from weldnn.formats.onnx import control, table
 from weldnn.formats.onnx.protos import attribute_value, is_message, text
 from weldnn.formats.onnx.tensors import Tensors
@@ -141,6 +142,8 @@ class Reader(Builder):
             inputs.pop()
         given = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         protos = {name: attribute for name, attribute in given.items() if attribute is not None}
+        if custom.has(type := f"{domain_of(node)}.{node.op_type}".lstrip(".")) or custom.has(type := node.op_type):
+            return custom.add(self, type, inputs, {text(name): self._attribute(a) for name, a in protos.items()}, outputs)
         if (key := (domain_of(node), node.op_type, node.overload)) in self._functions:
             self._calls += 1
             if self._calls > MAX_CALLS:

@@ -18,6 +18,7 @@ from weldnn.graph.ops.sequence import TensorList, appended, is_empty, joined
 from weldnn.graph.types import BOOL, INT64, TensorSpec, Unsupported, require
 
 if TYPE_CHECKING:
+    from weldnn.graph.builder import Builder
     from weldnn.graph.trace import Tracer
 
 
@@ -48,7 +49,7 @@ class Body:
         steps = tuple(Step(n.op, n.name, tuple(map(numbers.get, n.inputs)), len(n.outputs)) for n in nodes)
         return cls(steps, tuple(numbers[value] for value in results)), arguments
 
-    def run(self, b: Tracer, arguments: Sequence[Value]) -> list[Value]:
+    def run(self, b: Builder, arguments: Sequence[Value]) -> list[Value]:
         values = list(arguments)
         for step in self.steps:
             inputs = [None if number is None else values[number] for number in step.inputs]
