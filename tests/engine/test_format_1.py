@@ -17,8 +17,8 @@ import weldnn
 from tests.net.support import SHAPE, WEIGHTS, frame
 from weldnn.engine import names, plans
 from weldnn.formats.onnx import table
+from weldnn.graph.custom import HostLayer
 from weldnn.graph.op import Op
-from weldnn.graph.ops.custom import HostLayer
 from weldnn.graph.ops.preprocessing import Prepare, ReadPictures
 from weldnn.net import ties
 from weldnn.plan.plan import Schedule

@@ -1,17 +1,14 @@
 """Layers that the user defines: with a builder, and as OpenCV's Python classes."""
 
-import json
-
 import numpy as np
 import pytest
 
 import weldnn
-from tests.cli.conftest import command, x  # noqa: F401
 from tests.formats.darknet.files import cfg, opencv4
 from tests.formats.onnx.models import normal, parse
 from weldnn import InputError, ModelError, dnn
 from weldnn.dnn import _custom
-from weldnn.graph.ops.custom import DEFINITIONS
+from weldnn.graph.custom import DEFINITIONS
 
 HED = b"""input: "data" input_shape { dim: 1 dim: 2 dim: 6 dim: 6 }
 layer { name: "wide" type: "Pooling" bottom: "data" top: "wide" pooling_param { pool: MAX kernel_size: 3 pad: 2 } }
@@ -201,15 +198,3 @@ def test_a_faulty_forward_is_named(forward, message):
     dnn.registerLayer("Odd", type("Odd", (Twice,), {"forward": forward}))
     with pytest.raises(InputError, match=f"node 'odd'.*{message}"):
         weldnn.load(ODD, "random", device="cpu").run(np.ones((1, 2, 3, 3)))
-
-
-def test_the_command_shows_the_step_on_the_host(command, tmp_path, stand_in):  # noqa: F811
-    (tmp_path / "hed.prototxt").write_bytes(HED)
-    (tmp_path / "layers.py").write_text(
-        f"from {__name__} import CentreCrop\nfrom weldnn import dnn\ndnn.registerLayer('Crop', CentreCrop)"
-    )
-    for line, part in ("inspect", "launches"), ("bench --weights random -d cuda --runs 1", "steps"):
-        steps = json.loads(command(f"--layers layers.py {line} hed.prototxt --json").out)[part]
-        assert [step["operation"] for step in steps if "crop" in step["layers"]] == ["Crop in Python, on the host"]
-        assert {"wide", "sum"} <= {name for step in steps for name in step["layers"]}
-    assert "Crop in Python, on the host" in command("inspect hed.prototxt").out

@@ -1,5 +1,6 @@
 """`weldnn inspect`."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,13 +12,15 @@ from weldnn.cli import display, dump, options
 from weldnn.errors import DeviceError
 from weldnn.formats.source import Source
 from weldnn.graph.core import Graph
+from weldnn.graph.custom import HostLayer
 from weldnn.graph.options import Options
 from weldnn.graph.trace import DataDependentShape, specialize
 from weldnn.graph.types import TensorSpec
 from weldnn.net import signature
 from weldnn.net.loading import read_graph
-from weldnn.plan.plan import Plan
+from weldnn.plan.plan import BufferKind, Plan
 from weldnn.stages.flow import Flow
+from weldnn.stages.questions import Onward
 from weldnn.stages.tracing import first_state, trace
 
 
@@ -47,34 +50,46 @@ def inspect(
     graph = graph.select(tensor) if tensor else graph
     stages = dump.Stages(folder)
     stages.add("as read", graph)
-    concrete = _concrete(graph, given)
+    concrete, parts = _concrete(graph, given)
     stages.add("specialize", concrete)
     gpu, target = _target()
-    lowered = planner.lower(concrete, settings, target, stages.add)
-    choices = planner.untuned(lowered, target)
-    plan = planner.assemble(lowered, choices).plan
-    if folder:
-        dump.write_plan(folder, plan, [choice.config for choice in choices])
-    report = {"model": str(model), "gpu": gpu, "arch": target.arch, "precision": precision, **_report(plan)}
+    plans, launches = list[Plan](), list[dict[str, Any]]()
+    for part in parts:
+        if on_host := [node for node in part.nodes if isinstance(node.op, HostLayer)]:
+            launches += [_launch(str(node.op), node.names) for node in on_host]
+            continue
+        lowered = planner.lower(part, settings, target, stages.add)
+        choices = planner.untuned(lowered, target)
+        plans.append(plan := planner.assemble(lowered, choices).plan)
+        launches += [_launch(x.label, x.names, x.kernel.name, x.grid, x.flops, x.traffic) for x in plan.launches]
+        if folder and len(plans) == 1:
+            dump.write_plan(folder, plan, [choice.config for choice in choices])
+    report = {"model": str(model), "gpu": gpu, "arch": target.arch, "precision": precision}
+    report |= _report(concrete, plans, launches)
     if as_json:
         print(json.dumps(report))
     else:
-        _show(report, graph, plan)
+        _show(report, graph)
 
 
-def _concrete(graph: Graph, given: options.GivenShapes | None) -> Graph:
+def _concrete(graph: Graph, given: options.GivenShapes | None) -> tuple[Graph, list[Graph]]:
+    """As much of the model as the shapes decide, and its parts before, on and after the host."""
     wanted = options.full_shapes(graph.specs, given)
     graph, shapes = signature.admit_shapes(graph, wanted)
     if shapes != wanted:
         display.note("the model is fixed at batch 1, so this plan runs once for each picture")
-    try:
-        return specialize(graph, shapes)
-    except DataDependentShape:
-        flow = Flow(graph)
-        first, stage = trace(flow, first_state(flow, shapes))
-        if stage.then:
-            display.note("the model runs in stages, which depend on the input's values; this is the first")
-        return first
+    whole = None
+    with contextlib.suppress(DataDependentShape):
+        whole = specialize(graph, shapes)
+        if not any(isinstance(node.op, HostLayer) for node in whole.nodes):
+            return whole, [whole]
+    flow = Flow(graph)
+    parts = [trace(flow, first_state(flow, shapes))]
+    while (then := parts[-1][1].then) and isinstance(then[1], Onward):
+        parts.append(trace(flow, then[0]))
+    if then:
+        display.note("the model runs in stages, which depend on the input's values; this is the first")
+    return whole or parts[0][0], [part for part, _ in parts if part.outputs]
 
 
 def _target() -> tuple[str | None, Any]:
@@ -89,59 +104,60 @@ def _target() -> tuple[str | None, Any]:
     return gpu.name, Target(gpu.arch, gpu.sms, gpu.shared_memory, gpu.cache)
 
 
-def _report(plan: Plan) -> dict[str, Any]:
+def _launch(
+    operation: str, layers: Any, kernel: str | None = None, grid: Any = None, flops: int = 0, traffic: int = 0
+) -> dict[str, Any]:
+    """A step on the host has no kernel."""
+    return {"operation": operation, "layers": layers, "kernel": kernel, "grid": grid, "flops": flops, "bytes": traffic}
+
+
+def _report(graph: Graph, plans: list[Plan], launches: list[dict[str, Any]]) -> dict[str, Any]:
+    def total(kind: BufferKind) -> int:
+        return sum(plan.block_bytes(kind) for plan in plans)
+
     return {
         **{
-            role: {port.name: {"dtype": str(port.dtype), "shape": port.shape} for port in ports}
-            for role, ports in (("inputs", plan.inputs), ("outputs", plan.outputs))
+            role: {name: {"dtype": str(value.dtype), "shape": value.shape} for name, value in values.items()}
+            for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs))
         },
-        "launches": [
-            {
-                "operation": launch.label,
-                "layers": launch.names,
-                "kernel": launch.kernel.name,
-                "grid": launch.grid,
-                "flops": launch.flops,
-                "bytes": launch.traffic,
-            }
-            for launch in plan.launches
-        ],
-        "kernels": len(plan.kernels),
+        "launches": launches,
+        "kernels": len({kernel for plan in plans for kernel in plan.kernels}),
         "memory": {
-            "weights": plan.block_bytes("constant"),
-            "arena": plan.block_bytes("arena") + plan.block_bytes("counter"),
-            "inputs": plan.block_bytes("input"),
-            "outputs": plan.block_bytes("output"),
+            "weights": total("constant"),
+            "arena": max((plan.block_bytes("arena") for plan in plans), default=0) + total("counter"),
+            "inputs": total("input"),
+            "outputs": total("output"),
         },
     }
 
 
-def _show(report: dict[str, Any], graph: Graph, plan: Plan) -> None:
+def _show(report: dict[str, Any], graph: Graph) -> None:
+    launches = report["launches"]
     display.table(
         {"#": ">", "Operation": "<", "Layers": "<", "Kernel": "<", "MFLOP": ">", "Traffic": ">"},
         (
             [
                 str(index),
-                launch.label,
-                display.layers(launch.names),
-                launch.kernel.name,
-                f"{launch.flops / 1e6:,.1f}" if launch.flops else "",
-                display.size(launch.traffic),
+                launch["operation"],
+                display.layers(launch["layers"]),
+                launch["kernel"] or "",
+                f"{launch['flops'] / 1e6:,.1f}" if launch["flops"] else "",
+                display.size(launch["bytes"]) if launch["kernel"] else "",
             ]
-            for index, launch in enumerate(plan.launches)
+            for index, launch in enumerate(launches)
         ),
     )
     rows = [("Model", report["model"])]
-    for port in plan.inputs:
-        planned, stated = TensorSpec(port.name, port.dtype, port.shape), graph.specs[port.name]
-        rows.append(("Input", str(planned) + ("" if stated.shape == port.shape else f" (the model has {stated})")))
-    rows += [("Output", str(TensorSpec(port.name, port.dtype, port.shape))) for port in plan.outputs]
+    for name, port in report["inputs"].items():
+        planned, stated = TensorSpec(name, **port), graph.specs[name]
+        rows.append(("Input", str(planned) + ("" if stated.shape == planned.shape else f" (the model has {stated})")))
+    rows += [("Output", str(TensorSpec(name, **port))) for name, port in report["outputs"].items()]
     gpu = report["gpu"] or "an H100, as no GPU is usable here"
-    flops, memory = sum(launch.flops for launch in plan.launches), report["memory"]
+    flops, memory = sum(launch["flops"] for launch in launches), report["memory"]
     parts = ", ".join(f"{name} {display.size(nbytes)}" for name, nbytes in memory.items())
     rows += [
         ("Planned for", f"{gpu} (sm_{report['arch']}), {report['precision']}, untuned"),
-        ("Launches", f"{len(plan.launches)}, of {report['kernels']} kernels, doing {flops / 1e9:,.2f} GFLOP"),
+        ("Launches", f"{len(launches)}, of {report['kernels']} kernels, doing {flops / 1e9:,.2f} GFLOP"),
         ("Memory", f"{display.size(sum(memory.values()))}: {parts}"),
     ]
     print()

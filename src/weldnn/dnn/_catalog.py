@@ -13,7 +13,7 @@ from weldnn.errors import InputError, ModelError
 from weldnn.formats.layer import Layer
 from weldnn.formats.source import Source
 from weldnn.graph.core import Graph, suggestion
-from weldnn.graph.ops.custom import DEFINITIONS
+from weldnn.graph.custom import DEFINITIONS
 from weldnn.graph.types import Array
 
 INPUT_LAYER = "_input"

@@ -5,7 +5,7 @@ from typing import Any
 
 from weldnn.dnn._errors import public
 from weldnn.errors import InputError
-from weldnn.graph.ops.custom import DEFINITIONS, HostClass
+from weldnn.graph.custom import DEFINITIONS, HostClass
 
 _overridden: dict[str, list[Any]] = defaultdict(list)
 

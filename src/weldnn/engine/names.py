@@ -19,7 +19,7 @@ _ROWS = (
     ("graph.op", "graph.op", "Composite Op Primitive"),
     ("graph.ops.attention", "graph.ops.attention", "Attention"),
     ("graph.ops.conv", "graph.ops.conv", "Conv ConvTranspose Linear MatMul"),
-    ("graph.ops.custom", "graph.ops.custom", "Defined"),
+    ("graph.custom", "graph.custom", "Defined"),
     ("graph.ops.detection", "graph.ops.detection", "Suppress TopK"),
     ("graph.ops.fused", "graph.ops.fused", "ConvSum Fused Moments Step"),
     ("graph.ops.index", "graph.ops.index", "CumSum Gather OnAxis Scatter SortedScatter TruePositions"),

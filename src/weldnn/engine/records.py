@@ -8,7 +8,7 @@ import numpy as np
 from weldnn.engine import names
 from weldnn.engine.file import Reader, Writer
 from weldnn.errors import ModelError
-from weldnn.graph.ops.custom import HostLayer
+from weldnn.graph.custom import HostLayer
 from weldnn.graph.types import DType
 
 

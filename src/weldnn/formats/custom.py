@@ -8,7 +8,7 @@ import numpy as np
 from weldnn.errors import InputError
 from weldnn.graph.builder import Builder
 from weldnn.graph.core import ShapeIsFree, Value
-from weldnn.graph.ops.custom import DEFINITIONS, Define, Defined, HostClass, HostLayer, read_only, recorded, users_code
+from weldnn.graph.custom import DEFINITIONS, Define, Defined, HostClass, HostLayer, read_only, recorded, users_code
 from weldnn.graph.types import Array
 
 

@@ -77,7 +77,9 @@ class Value:
         def __getattr__(self, name: str) -> Any:
             if name not in _TYPED:
                 raise AttributeError(f"'Value' object has no attribute {name!r}")
-            raise ShapeIsFree(f"{self.name or 'this value'} has no shape yet: shapes are free until the graph is loaded")
+            raise ShapeIsFree(
+                f"{self.name or 'this value'} has no shape yet: shapes are free until the graph is loaded"
+            )
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         slots = (slot for slot in self.__slots__ if self._type or slot not in _TYPED)

@@ -14,8 +14,8 @@ from weldnn.devices.base import Device, Program
 from weldnn.devices.host import HostProgram
 from weldnn.errors import DeviceError, InputError, ModelError, OutOfMemoryError
 from weldnn.graph.core import Graph
+from weldnn.graph.custom import HostLayer
 from weldnn.graph.ops.control import Loop
-from weldnn.graph.ops.custom import HostLayer
 from weldnn.graph.trace import MAX_ELEMENTS, DataDependentShape, specialize
 from weldnn.graph.types import MAX_RANK, Array, Shape
 from weldnn.net.lru import Lru

@@ -12,7 +12,7 @@ import numpy as np
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.counts import Count, Size, Unbounded, Undecided, bounds, count_of, counts_in
-from weldnn.graph.ops.custom import HostLayer
+from weldnn.graph.custom import HostLayer
 from weldnn.graph.ops.sequence import TensorList, Unjoined
 from weldnn.graph.trace import check_outputs
 from weldnn.graph.types import INT64, Shape, TensorSpec, TensorType, Unsupported, require

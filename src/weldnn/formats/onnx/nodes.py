@@ -143,7 +143,9 @@ class Reader(Builder):
         given = {a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         protos = {name: attribute for name, attribute in given.items() if attribute is not None}
         if custom.has(type := f"{domain_of(node)}.{node.op_type}".lstrip(".")) or custom.has(type := node.op_type):
-            return custom.add(self, type, inputs, {text(name): self._attribute(a) for name, a in protos.items()}, outputs)
+            return custom.add(
+                self, type, inputs, {text(name): self._attribute(a) for name, a in protos.items()}, outputs
+            )
         if (key := (domain_of(node), node.op_type, node.overload)) in self._functions:
             self._calls += 1
             if self._calls > MAX_CALLS:
