@@ -7,6 +7,7 @@ from weldnn.devices.base import Program, Timings
 from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.evaluate import evaluate
+from weldnn.graph.options import Options
 from weldnn.graph.types import Array
 
 _NODE_BYTES = 4 << 10
@@ -41,14 +42,17 @@ class CpuProgram:
 
 
 class CpuDevice:
-    """Computes in float32 whatever the precision: a CPU gains nothing from less."""
+    """Computes in float32, as a CPU gains nothing from less, but rounds to 8 bits wherever a GPU would."""
 
     name = "cpu"
 
-    def prepare(self, graph: Graph, tune: bool) -> Program:
-        from weldnn.passes import simplify  # A saved engine starts sooner without the passes.
+    def __init__(self, options: Options) -> None:
+        self.options = options
 
-        given, simple = _constants(graph), simplify(graph)
+    def prepare(self, graph: Graph, tune: bool) -> Program:
+        from weldnn.passes import apply_scales, simplify  # A saved engine starts sooner without the passes.
+
+        given, simple = _constants(graph), apply_scales(simplify(graph), self.options)
         folded = sum(c.type.size * c.type.dtype.itemsize for c in _constants(simple) if c not in given or c._recipe)
         return CpuProgram(simple, folded + _NODE_BYTES * (len(simple.nodes) + 1))
 

@@ -68,4 +68,4 @@ def open_device(device: str, options: Options) -> Device:
         from weldnn.devices.interpret import InterpretDevice
 
         return InterpretDevice(options)
-    return CpuDevice()
+    return CpuDevice(options)

@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weldnn.engine.file import Piece, Reader, writing
+from weldnn.engine.file import Piece, Reader, Writer, writing
 from weldnn.engine.graphs import decode_graph, encode_graph
 from weldnn.engine.records import Decoder, encode
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
+from weldnn.graph.scales import Grid, Scales
 from weldnn.graph.types import Shape, TensorSpec
 
 
@@ -46,11 +47,25 @@ def save(
             "metadata": graph.metadata,
             "precision": options.precision,
             "keep_fp32": sorted(options.keep_fp32),
+            "scales": options.scales and writer.add_json(_encode_scales(options.scales, writer)),
             "graph": writer.add_json(encode_graph(graph, writer)),
             "gpu": gpu,
             "prepared": [{"shapes": s, "tuned": t, "plan": plans.get(id(program))} for s, t, program in prepared],
             "stages": {name: plans[id(program)] for name, program in (stages or {}).items()},
         }
+
+
+def _encode_scales(scales: Scales, writer: Writer) -> dict[str, Any]:
+    return {
+        "tensors": {key: encode((g.scale, g.zero, g.gains), writer) for key, g in scales.tensors.items()},
+        "layers": {key: encode(shift, writer) for key, shift in scales.layers.items()},
+        "reasons": scales.reasons,
+    }
+
+
+def _decode_scales(data: dict[str, Any], decode: Decoder) -> Scales:
+    tensors = {key: Grid(*decode(fields)) for key, fields in data["tensors"].items()}
+    return Scales(tensors, {key: decode(shift) for key, shift in data["layers"].items()}, dict(data["reasons"]))
 
 
 class Engine:
@@ -65,7 +80,8 @@ class Engine:
             self.specs: dict[str, TensorSpec] = {spec.name: spec for spec in decode(table["inputs"])}
             self.outputs: list[TensorSpec] = list(decode(table["outputs"]))
             self.metadata: dict[str, str] = dict(table["metadata"])
-            self.options = Options(table["precision"], frozenset(table["keep_fp32"]))
+            scales = _decode_scales(reader.json(table["scales"]), decode) if table.get("scales") else None
+            self.options = Options(table["precision"], frozenset(table["keep_fp32"]), scales)
             self.gpu: dict[str, Any] | None = table["gpu"]
             self.stages: dict[str, Piece] = dict(table.get("stages", {}))
             self.prepared = [

@@ -6,18 +6,31 @@ from typing import Self
 
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph, suggestion
+from weldnn.graph.scales import Scales
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+EIGHT_BITS = ("int8", "fp8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", *EIGHT_BITS)
 
 
 @dataclass(frozen=True)
 class Options:
     precision: str = "fp32"
     keep_fp32: frozenset[str] = frozenset()
+    scales: Scales | None = None
+    """In an 8-bit precision, what calibration has found."""
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InputError(f"precision {self.precision!r} is none of {', '.join(PRECISIONS)}")
+
+    @property
+    def float_precision(self) -> str:
+        """The precision of whatever is not in 8 bits."""
+        return "fp16" if self.precision in EIGHT_BITS else self.precision
+
+    def in_precision(self, precision: str | None) -> Self:
+        """In another precision, if one is given. Scales are for one precision only."""
+        return self if precision in (None, self.precision) else replace(self, precision=precision or "", scales=None)
 
     def keeping(self, graph: Graph, names: Sequence[str]) -> Self:
         """With the nodes that these layers or tensors stand for kept in float32 too."""

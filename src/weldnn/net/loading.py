@@ -4,18 +4,22 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from weldnn import formats
 from weldnn.devices.opening import find_gpu, open_device, start_opening
 from weldnn.engine.file import is_engine
 from weldnn.engine.saved import Engine
-from weldnn.errors import InputError
+from weldnn.errors import DeviceError, InputError
 from weldnn.graph.core import Graph
-from weldnn.graph.options import Options
+from weldnn.graph.options import EIGHT_BITS, Options
+from weldnn.graph.scales import Scales
 from weldnn.net import signature
 from weldnn.net.network import Net
 from weldnn.net.programs import Programs
+
+_FIRST_FP8_ARCH = 89
 
 
 def load(
@@ -28,6 +32,7 @@ def load(
     shapes: signature.ShapesArgument | None = None,
     tune: bool = False,
     keep_fp32: Iterable[str] = (),
+    calibration: Any = None,
 ) -> Net:
     """Reads a model and prepares it.
 
@@ -35,23 +40,50 @@ def load(
         model: A path (.onnx, .cfg, .prototxt, an engine), such a file's bytes, an `onnx.ModelProto` or a built graph.
         weights: For Darknet and Caffe, the path or bytes of the weights, or "random" for seeded random ones.
         device: "cuda", "cuda:N", "cpu" or "interpret". "auto" is the GPU, or else the CPU with a warning.
-        precision: "fp32", "tf32", "fp16" or "bf16"; by default an engine's own, and else "fp32". Inputs and results
-            have the model's types whichever it is.
+        precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8"; by default an engine's own, and else "fp32".
+            Inputs and results have the model's types whichever it is.
         outputs: The tensors to return, inner ones too.
         shapes: Input shapes to prepare now, each a shape or a dict of them by name. They may override declared ones.
         tune: Times candidate kernels for `shapes`, or for the declared shape. The result is cached on disk.
         keep_fp32: Layers or tensors that stay in float32 in half precision.
+        calibration: For "int8" and "fp8", typical inputs: an iterable of what `Net.run` takes.
     """
     start_opening(device)
     chosen, kept = None if outputs is None else _names(outputs), _names(keep_fp32)
     if is_engine(model):
-        return _load_engine(Engine(model, weights), device, precision, chosen, shapes, tune, kept)
+        return _load_engine(Engine(model, weights), device, precision, chosen, shapes, tune, kept, calibration)
     options = Options("fp32" if precision is None else precision)
     graph = formats.read(model, weights)
-    return _from_graph(graph, device, options.keeping(graph, kept), chosen, shapes, tune)
+    return _from_graph(graph, device, options.keeping(graph, kept), chosen, shapes, tune, calibration)
 
 
-def _from_graph(graph: Graph, device: str, options: Options, outputs: list[str] | None, shapes: Any, tune: bool) -> Net:
+def calibrated(options: Options, graph: Graph, calibration: Any, device: str) -> Options:
+    """The options with the scales that their precision needs. `calibration` is inputs, or scales already found."""
+    precision = options.precision
+    if precision not in EIGHT_BITS:
+        if calibration is not None:
+            raise InputError(f"calibration is for precision 'int8' or 'fp8', not {precision!r}")
+        return options
+    if calibration is None and not options.scales:
+        raise InputError(
+            f"precision {precision!r} needs calibration data: give some hundred typical inputs as calibration=, "
+            "or to the command as --calibrate FOLDER. A file that is quantised already needs neither: load it in fp16"
+        )
+    if precision == "fp8" and (gpu := find_gpu(device)) and gpu.arch < _FIRST_FP8_ARCH:
+        raise DeviceError(
+            f"{gpu.name} has no fp8: that needs compute capability {_FIRST_FP8_ARCH / 10}, and it has {gpu.arch / 10}. "
+            "Use int8"
+        )
+    if calibration is None or isinstance(calibration, Scales):
+        return replace(options, scales=calibration or options.scales)
+    from weldnn.net.calibrating import calibrate
+
+    return replace(options, scales=calibrate(graph, calibration, device, options))
+
+
+def _from_graph(
+    graph: Graph, device: str, options: Options, outputs: list[str] | None, shapes: Any, tune: bool, calibration: Any
+) -> Net:
     if outputs is not None:
         graph = graph.select(outputs)
         if not graph.outputs:
@@ -67,6 +99,9 @@ def _from_graph(graph: Graph, device: str, options: Options, outputs: list[str] 
         raise InputError(
             f"tune=True needs shapes=, since sizes are free in {', '.join(map(str, graph.specs.values()))}"
         )
+    if options.precision in EIGHT_BITS and device == "auto":  # So that a missing GPU is warned of once.
+        device = gpu.device if (gpu := find_gpu(device)) else "cpu"
+    options = calibrated(options, graph, calibration, device)
     net = Net(graph, open_device(device, options), options)
     with _preparing(net) as programs:
         for entry in wanted:
@@ -99,7 +134,14 @@ def _preparing(net: Net) -> Iterator[Programs]:
 
 
 def _load_engine(
-    engine: Engine, device: str, precision: Any, outputs: Any, shapes: Any, tune: bool, keep_fp32: list[str]
+    engine: Engine,
+    device: str,
+    precision: Any,
+    outputs: Any,
+    shapes: Any,
+    tune: bool,
+    keep_fp32: list[str],
+    calibration: Any,
 ) -> Net:
     name, options = engine.reader.name, engine.options
     saved = {tuple(entry.shapes.values()): entry for entry in engine.prepared}
@@ -119,11 +161,13 @@ def _load_engine(
             message = f"{name}: the engine {reason}, so it is rebuilt from its graph{untuned}"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         where = gpu.device if gpu else "cpu" if device == "auto" else device
-        changed = Options(precision or options.precision, options.keep_fp32).keeping(engine.graph, keep_fp32)
-        return _from_graph(engine.graph, where, changed, outputs, wanted or None, tune)
+        changed = options.in_precision(precision).keeping(engine.graph, keep_fp32)
+        return _from_graph(engine.graph, where, changed, outputs, wanted or None, tune, calibration)
 
     if precision not in (None, options.precision):
         return rebuilt(f"is in {options.precision}, not {precision}")
+    if calibration is not None:
+        return rebuilt("is to be calibrated again")
     if keep_fp32 or outputs not in (None, [spec.name for spec in engine.outputs]):
         return rebuilt("was built with other outputs or float32 layers")
     if not gpu:

@@ -6,6 +6,7 @@ from weldnn.graph.core import Graph
 from weldnn.graph.op import Op
 from weldnn.graph.options import Options
 from weldnn.passes import decompose, fold, indexing, move_views, quantized, recognise, reshape_convs
+from weldnn.passes.calibrated import apply_scales
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.half_range import mark_half_range, spread_half_range
 from weldnn.passes.precision import choose_precision
@@ -26,6 +27,7 @@ def for_kernels(
     """A concrete graph as the kernels run it. `observe` sees it after each pass."""
     pipeline: dict[str, Callable[[Graph], Graph]] = {
         "simplify": lambda graph: simplify(mark_half_range(graph)),
+        "calibrated": lambda graph: apply_scales(graph, options),
         "recognise": lambda graph: rewrite(graph, recognise.RULES),
         "eight bits": lambda graph: rewrite(graph, quantized.RULES),
         "move views": lambda graph: rewrite(graph, move_views.RULES),

@@ -17,7 +17,7 @@ def choose_precision(graph: Graph, options: Options) -> Graph:
     A float32 tensor is narrowed only if it fits, and is on its way to a product. So what follows the last one, such as
     the decoding of boxes, stays in float32, and so do statistics, coordinates and whatever is kept by name.
     """
-    narrow, users, kept = ELEMENTS[options.precision], graph.users(), set[Value]()
+    narrow, users, kept = ELEMENTS[options.float_precision], graph.users(), set[Value]()
     for node in graph.nodes:
         op, inputs = anchor_of(node)
         is_named = not options.keep_fp32.isdisjoint(node.names)

@@ -1,0 +1,114 @@
+"""Which products would gain from 8 bits, and which tensors they read."""
+
+import math
+from dataclasses import dataclass, field
+
+from weldnn.graph.core import Graph, Node, Value
+from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
+from weldnn.graph.ops.fused import PRODUCTS
+from weldnn.graph.types import FLOAT16, FLOAT32
+from weldnn.passes.calibrated import keeps_channels, keys_of, moved
+
+_FEWEST_CHANNELS = 5
+_FEWEST_FROM_INPUT = 16
+"""A first layer may fold neighbouring pixels into channels, and is then still bound by reading the picture."""
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 8, 1 << 22
+"""A product with fewer of both, for each picture, takes the time of its launch."""
+DEPTHWISE = "depthwise, so its weights stay in floats"
+
+
+@dataclass(eq=False)
+class Layer:
+    """A product with constant weights that could read an 8-bit tensor."""
+
+    key: str
+    node: Node
+    sources: list[Value]
+    """Where the elements of its input were computed."""
+    sees_channels: bool
+    """Whether it is a convolution whose channels are whole channels of the sources."""
+
+    @property
+    def x(self) -> Value:
+        return self.node.inputs[0]
+
+    @property
+    def axis(self) -> int:
+        """That of the input's channels."""
+        return 1 if isinstance(self.node.op, Conv) else self.x.rank - 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return _is_depthwise(self.node)
+
+    @property
+    def pads(self) -> bool:
+        return isinstance(op := self.node.op, Conv) and any(map(any, op.window.pads)) and not self.is_depthwise
+
+
+@dataclass(eq=False)
+class Survey:
+    graph: Graph
+    keys: dict[Value, str]
+    layers: list[Layer] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why products are not among the layers, or keep their float weights."""
+
+
+def survey(graph: Graph, keep_fp32: frozenset[str]) -> Survey:
+    """Of a simplified graph."""
+    found = Survey(graph, keys_of(graph))
+    batch = max(next((value.shape[0] for value in graph.inputs.values() if value.rank > 1), 1), 1)
+    deep: set[Value] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, PRODUCTS):
+            key, (sources, whole) = found.keys[node.outputs[0]], _sources(node.inputs[0])
+            reason = _obstacle(node, sources, batch, deep.isdisjoint(sources))
+            if any(not keep_fp32.isdisjoint(x.node.names) for x in (node.outputs[0], *sources) if x.node):
+                reason = "it reads a tensor that is kept in fp32"
+            if reason:
+                found.reasons[key] = reason
+            if reason in ("", DEPTHWISE):
+                found.layers.append(Layer(key, node, sources, whole and isinstance(node.op, Conv)))
+        if isinstance(node.op, PRODUCTS) or not deep.isdisjoint(node.inputs):
+            deep.update(node.outputs)
+    return found
+
+
+def _sources(x: Value) -> tuple[list[Value], bool]:
+    """Where a tensor's elements were computed, and whether its channels are whole channels of those."""
+    found, pending, whole = dict[Value, bool](), [x], True
+    while pending:
+        if (value := pending.pop()) not in found:
+            pending += (parts := moved(value.node))
+            found[value] = not parts
+            whole &= not (parts and value.node) or keeps_channels(value.node)
+    return [value for value, is_computed in found.items() if is_computed], whole
+
+
+def _is_depthwise(node: Node) -> bool:
+    return isinstance(node.op, Conv) and node.op.groups > 1 and node.inputs[1].shape[1] == 1
+
+
+def _obstacle(node: Node, sources: list[Value], batch: int, is_first: bool) -> str:
+    op, (x, w, *_) = node.op, node.inputs
+    if isinstance(op, ConvTranspose):
+        return "a transposed convolution"
+    if not isinstance(op, Conv | MatMul):
+        return "attention and recurrent layers gain no time"
+    if x.dtype not in (FLOAT32, FLOAT16):
+        return f"it multiplies {x.dtype}"
+    if not w.constant or x.constant or (isinstance(op, MatMul) and w.rank > 2):
+        return "it has no constant weights"
+    if any(source.node and source is not source.node.outputs[0] for source in sources):
+        return "its input is a layer's second result"
+    if not math.isfinite(w.constant.peak):
+        return "its weights are not finite"
+    if _is_depthwise(node):
+        return DEPTHWISE
+    channels, filters = w.shape[:2] if isinstance(op, MatMul) else (x.shape[1], w.shape[0])
+    if channels < (_FEWEST_FROM_INPUT if is_first else _FEWEST_CHANNELS):
+        return f"it gains no time on {channels} channels"
+    if node.outputs[0].type.size < _FEWEST_ROWS * batch * filters and w.type.size < _FEWEST_WEIGHTS:
+        return "it is too small to gain time"
+    return ""
