@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from weldnn.cli import bench, build, cache, check, doctor, inspect, run
+from weldnn.cli import bench, build, cache, check, doctor, evaluate, inspect, run
 from weldnn.cli.display import EXPECTED, complain, show_warning
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 for _command in run.run, build.build, inspect.inspect, bench.bench, check.check, doctor.doctor, cache.cache:
     app.command()(_command)
+app.command("eval")(evaluate.evaluate)
 
 
 @app.callback()

@@ -34,7 +34,7 @@ class Report:
         """Writes them all, and says whether none was a fault."""
         journal, printed, name = self._journal, self._printed, None
         files = pictures = faults = 0
-        with _progress(self._files) as show:
+        with progress(self._files) as show:
             out, due = sys.stdout, 0.0
             with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
                 for record in records:
@@ -66,7 +66,7 @@ class Report:
 
 
 @contextlib.contextmanager
-def _progress(files: int) -> Iterator[Callable[[int, str], None]]:
+def progress(files: int) -> Iterator[Callable[[int, str], None]]:
     """A bar on a terminal, and else a line now and then."""
     columns = BarColumn(), "{task.description}", TimeElapsedColumn()
     console = Console(stderr=True, soft_wrap=True)

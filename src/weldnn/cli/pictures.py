@@ -46,37 +46,24 @@ def run_pictures(
     elif resume:
         raise InputError("--resume needs the --results of the job that it goes on with")
     files = find(inputs, output)
-    preprocessing = _preprocessing(given)
-    model = Model(path, weights, loading["outputs"], preprocessing.size)
-    task = given.get("task") or ("detect" if "layout" in given else task_of(model))
-    if task not in TASKS:
-        raise InputError(f"--task {task!r} is none of {', '.join(TASKS)}")
-    for other, names in picture_options.OF_TASKS.items():
-        if other != task and (unused := given.keys() & names):
-            raise InputError(f"--{min(unused)} is for --task {other}, and the task is {task}")
-    settings = {name: given[name] for name in (*picture_options.OF_TASKS[task], "labels") if name in given}
+    photos = None if any(file.is_video for file in files) else len(files)
+    model, task, settings = chosen(path, weights, loading, given, photos)
     on_ray = not given.keys().isdisjoint(picture_options.RAY)
     with contextlib.ExitStack() as stack:
         journal = None
         if results:
             job = settings_of(path, model, weights, inputs, output, loading, given)
             journal = stack.enter_context(journalled(results, job, inputs, resume))
-            files = without_copies(files) if journal.resumed else files
+            if journal.resumed:
+                files = without_copies(files)
+                settings |= _batching(given, photos and len(files))
         protect(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
-        # For a few photos, a large batch and the GPU's decoder would only make the first answer later.
-        few = len(files) < _MANY_PHOTOS and not any(file.is_video for file in files)
-        settings |= loading | {
-            "preprocessing": preprocessing,
-            "decoder": given.get("decoder", "cpu" if few else "auto"),
-        }
-        settings["batch"] = given.get("batch", min(_SMALL_BATCH, len(files)) if few else None)
         if journal and resume:
             files = remaining(journal, files)
         # With Ray, this one only checks the arguments before any worker starts.
         here = settings | ({"device": "cpu", "tune": False} if on_ray else {})
         pipeline = stack.enter_context(TASKS[task](model, **here))
-        if assumed := _assumptions(model, pipeline, task, given):
-            display.note(f"assuming {assumed}")
+        note_assumptions(model, pipeline, task, given)
         if not on_ray and not output and not all(file.is_video for file in files):
             runner_of(pipeline).start_decoder()
         stack.callback(gc.set_threshold, *gc.get_threshold())
@@ -97,6 +84,28 @@ def run_pictures(
                 raise
 
 
+def chosen(
+    path: Path, weights: str | None, loading: dict[str, Any], given: dict[str, Any], photos: int | None
+) -> tuple[Model, str, dict[str, Any]]:
+    """The model, its task, and the arguments of that task's pipeline. `photos` is None if there is video."""
+    preprocessing = _preprocessing(given)
+    model = Model(path, weights, loading["outputs"], preprocessing.size)
+    task = given.get("task") or ("detect" if "layout" in given else task_of(model))
+    if task not in TASKS:
+        raise InputError(f"--task {task!r} is none of {', '.join(TASKS)}")
+    for other, names in picture_options.OF_TASKS.items():
+        if other != task and (unused := given.keys() & names):
+            raise InputError(f"--{min(unused)} is for --task {other}, and the task is {task}")
+    settings = {name: given[name] for name in (*picture_options.OF_TASKS[task], "labels") if name in given}
+    return model, task, settings | loading | {"preprocessing": preprocessing} | _batching(given, photos)
+
+
+def _batching(given: dict[str, Any], photos: int | None) -> dict[str, Any]:
+    """For a few photos, a large batch and the GPU's decoder would only make the first answer later."""
+    few = min(_SMALL_BATCH, photos) if photos and photos < _MANY_PHOTOS else None
+    return {"decoder": given.get("decoder", "cpu" if few else "auto"), "batch": given.get("batch", few)}
+
+
 def _preprocessing(given: dict[str, Any]) -> Preprocessing:
     fields = {name: given[name] for name in picture_options.PREPROCESSING if name in given}
     for name, kind, example in ("size", int, "384x640"), ("mean", float, "104,117,123"), ("std", float, "58,57,57"):
@@ -112,13 +121,14 @@ def _preprocessing(given: dict[str, Any]) -> Preprocessing:
         raise InputError(f"--{error}") from None
 
 
-def _assumptions(model: Model, pipeline: Pipeline[Any], task: str, given: dict[str, Any]) -> str:
-    """The options that would state what neither the caller nor the model's format did."""
+def note_assumptions(model: Model, pipeline: Pipeline[Any], task: str, given: dict[str, Any]) -> None:
+    """Lists the options that would state what neither the caller nor the model's format did."""
     if model.darknet:
-        return ""
+        return
     used = {"layout": pipeline.layout} if isinstance(pipeline, Detector) else {"task": task}
     used |= {name: stated(pipeline.preprocessing)[name] for name in ("fit", "mean", "std")}
     words = [f"--{name} {','.join(map(str, np.ravel(value)))}" for name, value in used.items() if name not in given]
     if "bgr" not in given and model.channels == 3:
         words.append("--bgr" if pipeline.preprocessing.bgr else "--rgb")
-    return " ".join(words)
+    if words:
+        display.note(f"assuming {' '.join(words)}")

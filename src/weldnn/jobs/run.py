@@ -122,7 +122,13 @@ def _fault(frame: _Frame, error: InputError) -> Record:
     return _named(frame) | {"error": text(error)}
 
 
-def _run_photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Iterator[Record]:
+def photo_results(pipeline: Pipeline[Any], files: list[File]) -> Generator[tuple[Record, Any], None, None]:
+    """Each photo's record, with the result that it describes."""
+    with contextlib.closing(_photos(pipeline, files, drawn=False)) as done:
+        yield from ((frame.record, frame.result) for frame in done)
+
+
+def _photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Generator[_Frame, None, None]:
     def frames() -> Generator[_Frame, None, None]:
         runner, paths = runner_of(pipeline), [file.path for file in files]
         with (
@@ -131,7 +137,11 @@ def _run_photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Iter
         ):
             yield from map(_Frame, files, items)
 
-    with contextlib.closing(_inferred(pipeline, frames())) as done:
+    return _inferred(pipeline, frames())
+
+
+def _run_photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Iterator[Record]:
+    with contextlib.closing(_photos(pipeline, files, drawn)) as done:
         yield from in_threads(_draw_photo, done, CORES, CORES) if drawn else (frame.record for frame in done)
 
 
