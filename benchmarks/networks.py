@@ -1,4 +1,4 @@
-"""The benchmark's networks and memory-bound operators. YOLO stops at its raw heads."""
+"""The benchmark's networks and memory-bound operators. YOLOv4 stops at its raw heads, and YOLO11 before its NMS."""
 
 import numpy as np
 
@@ -13,6 +13,26 @@ def resnet50(r, x):
             y = r.conv(r.conv(r.conv(x, width, 1, then="relu"), width, 3, step, then="relu"), 4 * width, 1)
             x = r.layer("relu", r.layer("add", y, r.conv(x, 4 * width, 1, step) if block == 0 else x))
     return [r.classify(x, 1000)]
+
+
+def resnet50_uint8(r, x):
+    """From pictures as a decoder gives them."""
+    mean, deviation = np.float32([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]]).reshape(2, 3, 1, 1)
+    return resnet50(r, r.layer("normalize", x, channels=3, weights=(mean, deviation)))
+
+
+def densenet121(r, x):
+    def activated(parts):
+        return r.layer("relu", r.batch_norm(r.concat(*parts)))
+
+    parts = [r.max_pool(r.conv(x, 64, 7, 2, then="relu"), 3, 2)]
+    for block, count in enumerate((6, 12, 24, 16)):
+        if block:
+            x = activated(parts)
+            parts = [r.layer("average_pool", r.conv(x, x.channels // 2, 1, bias=False))]
+        for _ in range(count):
+            parts.append(r.conv(r.conv(activated(parts), 128, 1, then="relu"), 32, 3, bias=False))
+    return [r.classify(activated(parts), 1000)]
 
 
 def r3d18(r, x):
@@ -92,6 +112,53 @@ def yolov4_tiny(r, x):
     return [coarse, r.conv(conv(r.concat(r.layer("upsample", conv(x, 128, 1)), merged), 256, 3), 255, 1)]
 
 
+def yolo11n(r, x):
+    def conv(x, filters, size=1, stride=1, groups=1):
+        return r.conv(x, filters, size, stride, groups, then="swish")
+
+    def residual(x, narrow):
+        return r.layer("add", x, conv(conv(x, narrow, 3), x.channels, 3))
+
+    def c3k(x):
+        half = x.channels // 2
+        return conv(r.concat(residual(residual(conv(x, half), half), half), conv(x, half)), x.channels)
+
+    def c3k2(x, filters, hidden, deep=False):
+        a, b = r.halves(conv(x, 2 * hidden))
+        return conv(r.concat(a, b, c3k(b) if deep else residual(b, hidden // 2)), filters)
+
+    def c2psa(x):
+        a, b = r.halves(conv(x, 256))
+        both = r.layer("pixel_attention", r.conv(b, 256, 1), channels=128, heads=2, keys=32, values=64)
+        mixed, values = (r.layer("pick", both, index=index) for index in (0, 1))
+        b = r.layer("add", b, r.conv(r.layer("add", mixed, r.conv(values, 128, 3, groups=128)), 128, 1))
+        return conv(r.concat(a, r.layer("add", b, r.conv(conv(b, 256), 128, 1))), 256)
+
+    def head(x):
+        sides = r.conv(conv(conv(x, 64, 3), 64, 3), 64, 1)
+        for _ in range(2):
+            x = conv(conv(x, x.channels, 3, groups=x.channels), 80)
+        return r.concat(sides, r.conv(x, 80, 1))
+
+    fine = c3k2(conv(c3k2(conv(conv(x, 16, 3, 2), 32, 3, 2), 64, 16), 64, 3, 2), 128, 32)
+    middle = c3k2(conv(fine, 128, 3, 2), 128, 64, deep=True)
+    pools = [conv(c3k2(conv(middle, 256, 3, 2), 256, 128, deep=True), 128)]
+    for _ in range(3):
+        pools.append(r.max_pool(pools[-1], 5, 1))
+    coarse = c2psa(conv(r.concat(*pools), 256))
+    middle = c3k2(r.concat(r.layer("upsample", coarse), middle), 128, 64)
+    fine = c3k2(r.concat(r.layer("upsample", middle), fine), 64, 32)
+    middle = c3k2(r.concat(conv(fine, 64, 3, 2), middle), 128, 64)
+    coarse = c3k2(r.concat(conv(middle, 128, 3, 2), coarse), 256, 128, deep=True)
+    grids = {
+        stride: np.indices(np.array(r.inputs[0].shape[2:]) // stride)[::-1].reshape(2, -1) for stride in (8, 16, 32)
+    }
+    centres = np.concatenate(list(grids.values()), 1)[None] + 0.5
+    strides = np.concatenate([np.full_like(grid[:1], stride) for stride, grid in grids.items()], 1)
+    tables = [np.float32(table) for table in (np.arange(16).reshape(1, 16, 1, 1), centres, strides)]
+    return [r.layer("boxes", head(fine), head(middle), head(coarse), weights=tables)]
+
+
 def segnet(r, x):
     stages, pools = [(64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512)], []
     for widths in stages:
@@ -141,21 +208,24 @@ def convnext_t(r, x):
     return [r.dense(r.layer("flatten", norm(r.layer("mean", x))), 1000)]
 
 
-TRANSFORMERS = {"vit_b16": (vit_b16, (3, 224, 224)), "convnext_t": (convnext_t, (3, 224, 224))}
-"""A transformer, and a convolutional network that is built like one."""
-
-CLASSICS = {
+NETWORKS = {
     "resnet50": (resnet50, (3, 224, 224)),
+    "resnet50_uint8": (resnet50_uint8, (224, 224, 3)),
     "mobilenet_v2": (mobilenet_v2, (3, 224, 224)),
     "efficientnet_b0": (efficientnet_b0, (3, 224, 224)),
+    "densenet121": (densenet121, (3, 224, 224)),
     "yolov4": (yolov4, (3, 608, 608)),
     "yolov4_tiny": (yolov4_tiny, (3, 416, 416)),
+    "yolo11n": (yolo11n, (3, 640, 640)),
     "segnet": (segnet, (3, 352, 480)),
     "style": (style, (3, 512, 512)),
     "r3d18": (r3d18, (3, 16, 112, 112)),
+    "vit_b16": (vit_b16, (3, 224, 224)),
+    "convnext_t": (convnext_t, (3, 224, 224)),
 }
 
-NETWORKS = CLASSICS | TRANSFORMERS
+DISTINCT = 3
+"""A batch repeats this many pictures, so a CPU has the reference for all of it in seconds. No tile divides by 3."""
 
 SIDE = 256
 
@@ -187,12 +257,16 @@ OPERATORS = {
 }
 
 
+def pictures_for(name, batch, seed=1):
+    shape, random = NETWORKS[name][1], np.random.default_rng(seed)
+    x = random.standard_normal((min(batch, DISTINCT), *shape), np.float32)
+    return np.resize((128 + 58 * x).clip(0, 255).astype(np.uint8) if name.endswith("uint8") else x, (batch, *shape))
+
+
 def recipe_of(name, batch):
     r = Recipe()
-    if name in OPERATORS:
-        outputs = OPERATORS[name](r, batch)
-    else:
-        network, shape = NETWORKS[name]
-        outputs = network(r, r.input(np.random.default_rng(1).standard_normal((batch, *shape), np.float32)))
+    outputs = (
+        OPERATORS[name](r, batch) if name in OPERATORS else NETWORKS[name][0](r, r.input(pictures_for(name, batch)))
+    )
     r.outputs = tuple(output.index for output in outputs)
     return r

@@ -1,29 +1,30 @@
 """Measures weldnn. The process that runs this loads no other framework."""
 
+import contextlib
+import fcntl
+import functools
+import json
 import statistics
+import threading
 import time
+from unittest import mock
 
 import numpy as np
 
 import weldnn
+from benchmarks.networks import pictures_for
+from benchmarks.peer import gpu_alone, relative_error, serve
+from benchmarks.services import compile_there, references_for, services_in
+from weldnn import formats
+from weldnn.compiler import planner
+from weldnn.devices.opening import start_opening
 from weldnn.net.measuring import program_for
+from weldnn.toolchain import loader
 
 
 def graph_of(recipe, channels_last=False):
-    """With `channels_last`, the inputs and outputs are in that layout, and not in the usual one."""
+    """An operator, or a plain convolutional network where PyTorch may be missing. `channels_last` is of its ports."""
     b = weldnn.Builder()
-
-    def tokens(x, first, positions):
-        first = np.repeat(first, len(recipe.inputs[0]), 0)
-        return b.concat([first, b.flatten(x, 1, 2)]) + positions
-
-    def attention(x, length, heads, depth):
-        """As separate nodes, the way exporters write it."""
-        parts = b.split(b.transpose(b.reshape(x, (-1, length, 3, heads, depth)), (2, 0, 3, 1, 4)), 3, 0)
-        q, k, v = (b.reshape(part, (-1, heads, length, depth)) for part in parts)
-        weights = b.softmax(b.matmul(q, b.transpose(k, (0, 1, 3, 2))) * depth**-0.5)
-        return b.flatten(b.transpose(b.matmul(weights, v), (0, 2, 1, 3)), 2)
-
     operations = {
         "conv": lambda x, w, bias, **options: b.conv(x, w.astype(recipe.inputs[0].dtype), bias, **options),
         "linear": lambda x, w, bias: b.linear(b.flatten(x), w, bias),
@@ -47,16 +48,6 @@ def graph_of(recipe, channels_last=False):
         "mvn": lambda x, split_axis: b.mvn(x, split_axis, eps=1e-5),
         "weighted_sum": lambda *inputs, coeffs: b.eltwise(inputs, coeffs=coeffs),
         "shortcut": b.shortcut,
-        "dense": b.linear,
-        "gelu": lambda x: b.activation(x, "gelu"),
-        "layer_norm": lambda x, scale, shift: b.mvn(x, -1, eps=1e-6) * scale + shift,
-        "scale": lambda x, factors: x * factors,
-        "channels_last": lambda x: b.transpose(x, (0, 2, 3, 1)),
-        "channels_first": lambda x: b.transpose(x, (0, 3, 1, 2)),
-        "flatten": b.flatten,
-        "tokens": tokens,
-        "attention": attention,
-        "first_token": lambda x: b.flatten(b.slice(x, 1, 0, 1)),
     }
     inputs = [b.input(name, x.shape, x.dtype) for name, x in feeds_of(recipe, channels_last, copy=False).items()]
     inputs = [b.transpose(x, (0, 3, 1, 2)) if channels_last else x for x in inputs]
@@ -78,35 +69,100 @@ def median_seconds(function, runs):
     return statistics.median(times[3:])
 
 
-def measure(case):
-    """The figures, and the outputs in the usual layout. MVN gets the better of both layouts, as peers do."""
-    recipe = case.recipe()
-    if not case.is_operator:
-        return _measure(case, recipe, False)
-    results = [_measure(case, recipe, layout) for layout in ((True, False) if "mvn" in case.name else (True,))]
-    figures, outputs = min(results, key=lambda result: result[0]["seconds"])
-    return figures | {"channels_last": results[0][0]["seconds"]}, outputs
+@contextlib.contextmanager
+def _tuning_alone(folder):
+    """It has the GPU to itself, but lets the others on while it plans or waits for the compiler."""
+
+    def stepping_aside(function):
+        def call(*arguments, **options):
+            if threading.current_thread() is not threading.main_thread():
+                return function(*arguments, **options)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            try:
+                return function(*arguments, **options)
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+
+        return call
+
+    with (
+        gpu_alone(folder) as lock,
+        mock.patch.object(loader, "build", stepping_aside(loader.build)),
+        mock.patch.object(planner, "lower", stepping_aside(planner.lower)),
+    ):
+        yield
 
 
-def _measure(case, recipe, channels_last):
-    graph, feeds = graph_of(recipe, channels_last), feeds_of(recipe, channels_last)
-    figures = {}
-    if not case.is_operator:
-        with weldnn.load(graph, device="cuda", precision=case.precision) as net:
-            figures["untuned"] = program_for(net, feeds).gpu_seconds(feeds, runs=50)
-    start = time.perf_counter()
-    with weldnn.load(graph, device="cuda", precision=case.precision, tune=True) as net:
-        figures["tuning"] = time.perf_counter() - start
-        program, outputs = program_for(net, feeds), list(net.run(feeds).values())
-        plan = program.plan
-        figures |= {
-            "seconds": program.gpu_seconds(feeds, runs=100),
+class Loaded:
+    """A case with one plan."""
+
+    def __init__(self, case, graph, feeds, tune, folder, channels_last=False):
+        self.case, self.feeds, self.tune, self.channels_last = case, feeds, tune, channels_last
+        options = {"precision": case.precision, "shapes": {name: x.shape for name, x in feeds.items()}}
+        if case.precision in ("int8", "fp8"):
+            options["calibration"] = [pictures_for(case.name, 3, seed) for seed in (2, 3)]
+        start = time.perf_counter()
+        with _tuning_alone(folder) if tune else contextlib.nullcontext():
+            self.net = weldnn.load(graph, device="cuda", tune=tune, **options)
+        self.loading, self.program = time.perf_counter() - start, program_for(self.net, feeds)
+        references = references_for(case, folder)
+        with gpu_alone(folder):
+            outputs, again = (list(self.net.run(feeds).values()) for _ in range(2))
+            rough = self.program.gpu_seconds(feeds, runs=15)
+        self.repeats = all(map(np.array_equal, outputs, again))
+        self.error = relative_error([np.moveaxis(y, -1, 1) if channels_last else y for y in outputs], references)
+        print(f"{self}: loaded in {self.loading:.0f} s, about {rough * 1e6:.0f} us, error {self.error:.1e}", flush=True)
+
+    def __str__(self):
+        return f"{self.case} {'tuned' if self.tune else 'untuned'}"
+
+    def sizes(self):
+        plan = self.program.plan
+        return {
             "launches": len(plan.launches),
             "arena": plan.block_bytes("arena"),
             "weights": plan.block_bytes("constant"),
-            "least_traffic": plan.block_bytes("input") + plan.block_bytes("output") + plan.block_bytes("constant"),
-            "repeats": all(map(np.array_equal, outputs, net.run(feeds).values())),
+            "least_traffic": sum(map(plan.block_bytes, ("input", "output", "constant"))),
         }
-        if not case.is_operator:
-            figures["host_to_host"] = median_seconds(lambda: net.run(feeds), 30)
-    return figures, [np.moveaxis(y, -1, 1) if channels_last else y for y in outputs]
+
+    def launches(self):
+        """Each one's time when it runs alone."""
+        lines, times = [], [seconds for _, seconds in self.program.profile(self.feeds)]
+        for launch, seconds in zip(self.program.plan.launches, times, strict=True):
+            rates = f"{launch.flops / seconds / 1e12:5.0f} TFLOP/s {launch.traffic / seconds / 1e9:5.0f} GB/s"
+            kernel = f"{launch.kernel.name}{list(launch.grid)} {launch.kernel.warps}w {launch.kernel.stages}s"
+            lines.append(f"{seconds * 1e6:8.1f} us {rates} {launch.traffic / 1e6:7.2f} MB  {kernel:<36} {launch.label}")
+        return "\n".join([f"{self}: {len(lines)} launches, {sum(times) * 1e6:.0f} us", *lines, "", ""])
+
+
+def prepare(case, folder):
+    start_opening("cuda")
+    compile_there(folder)
+    settings = json.loads((folder / "settings.json").read_text())
+    tunings = {"both": (False, True), "tuned": (True,), "untuned": (False,)}[settings["plans"]]
+    if case.is_operator:  # MVN gets the better of both layouts, as peers do.
+        recipe, layouts = case.recipe(), (True, False) if "mvn" in case.name else (True,)
+        plans = [Loaded(case, graph_of(recipe, x), feeds_of(recipe, x), tunings[-1], folder, x) for x in layouts]
+    else:
+        graph, feeds = formats.read(services_in(folder).export(case.name)), {"x0": pictures_for(case.name, case.batch)}
+        plans = [Loaded(case, graph, feeds, tune, folder) for tune in tunings]
+    return functools.partial(_measure, plans, settings["launches"])
+
+
+def _measure(plans, launches):
+    last, figures = plans[-1], {}
+    for one in plans:
+        seconds, key = one.program.gpu_seconds(one.feeds, runs=100), "seconds" if one.tune else "untuned"
+        figures[key] = min(seconds, figures.get(key, seconds))
+        figures |= {"channels_last": seconds} if one.channels_last else {}
+    if last.tune and not last.case.is_operator:
+        figures |= {"tuning": last.loading, "host_to_host": median_seconds(lambda: last.net.run(last.feeds), 10)}
+    if launches:
+        with open(launches, "a") as file:
+            file.writelines(one.launches() for one in plans)
+    checks = {"error": float(np.max([one.error for one in plans])), "repeats": all(one.repeats for one in plans)}
+    return figures | last.sizes() | checks
+
+
+if __name__ == "__main__":
+    serve(prepare)

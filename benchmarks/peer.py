@@ -1,11 +1,13 @@
-"""Peers prepare side by side in processes of their own, and are timed one at a time."""
+"""weldnn and its peers prepare side by side in processes of their own, and are timed one at a time."""
 
 import contextlib
 import fcntl
 import json
 import os
+import select
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -27,8 +29,14 @@ class Peer:
     def __init__(self, module, cases, folder):
         command = [sys.executable, "-m", f"benchmarks.{module}", str(folder), *map(str, cases)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._name = " ".join([module, *map(str, cases)])
 
-    def wait_until_prepared(self):
+    def wait_until_prepared(self, deadline=None):
+        """One that is not prepared by then is ended."""
+        left = None if deadline is None else max(0, deadline - time.monotonic())
+        if not select.select([self._process.stdout], [], [], left)[0]:
+            print(f"{self._name}: not prepared in time", flush=True)
+            self._process.kill()
         self._process.stdout.readline()
 
     def measure(self):
@@ -58,7 +66,7 @@ def serve(prepare):
 
 @contextlib.contextmanager
 def gpu_alone(folder):
-    """Keeps the other peers off the GPU while this one times its own candidates."""
+    """Keeps the others off the GPU while this one times its own candidates. Gives the locked file."""
     with open(folder / "gpu.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+        yield lock

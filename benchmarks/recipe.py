@@ -22,7 +22,7 @@ class Tensor:
 
 @dataclass
 class Recipe:
-    """Tensors are numbered through the inputs and then the layers. Batch norms are already folded."""
+    """Tensors are numbered through the inputs and then the layers. A batch norm after a convolution is folded."""
 
     inputs: list[np.ndarray] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
@@ -41,19 +41,28 @@ class Recipe:
         self.layers.append(Layer(kind, tuple(x.index for x in inputs), options, tuple(weights)))
         return Tensor(len(self.inputs) + len(self.layers) - 1, channels or inputs[0].channels)
 
-    def conv(self, x, filters, size, stride=1, groups=1, then=None):
+    def conv(self, x, filters, size, stride=1, groups=1, then=None, bias=True):
         """An odd window is padded. The weights keep activations near unit size, so that nothing is timed on zeros."""
         size = (size,) * (self.inputs[0].ndim - 2) if isinstance(size, int) else size
         shape = (filters, x.channels // groups, *size)
         weights = self.noise(shape, math.sqrt(1.3 / math.prod(shape[1:]))), self.noise(filters, 0.1)
         stride = (stride,) * len(size) if isinstance(stride, int) else stride
         padding = tuple(n // 2 * (n % 2) for n in size)
-        y = self.layer("conv", x, channels=filters, weights=weights, stride=stride, padding=padding, groups=groups)
+        options = {"stride": stride, "padding": padding, "groups": groups}
+        y = self.layer("conv", x, channels=filters, weights=weights[: 1 + bias], **options)
         return self.layer(then, y) if then else y
 
     def classify(self, x, classes):
         weights = self.noise((classes, x.channels), x.channels**-0.5), self.noise(classes, 0.1)
         return self.layer("linear", self.layer("mean", x), channels=classes, weights=weights)
+
+    def batch_norm(self, x):
+        mean, variance = self.noise(x.channels, 0.1), np.exp(self.noise(x.channels, 0.1))
+        return self.layer("batch_norm", x, weights=(mean, variance, *self._scale_and_shift(x)))
+
+    def halves(self, x):
+        both = self.layer("halves", x, channels=x.channels // 2)
+        return [self.layer("pick", both, index=index) for index in (0, 1)]
 
     def instance_norm(self, x):
         return self.layer("instance_norm", x, weights=self._scale_and_shift(x))

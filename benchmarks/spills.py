@@ -7,10 +7,13 @@ import argparse
 import functools
 import multiprocessing
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks.cases import GROUPS, Case
 from benchmarks.ours import feeds_of, graph_of
+from weldnn import formats
 from weldnn.compiler import planner
 from weldnn.graph.options import Options
 from weldnn.graph.trace import specialize
@@ -28,12 +31,24 @@ def untuned_kernels(graph, precision, arch):
     return {one.kernel: f"{one.label}, {choice.config}" for one, choice in zip(launches, choices, strict=True)}
 
 
+def graphs_of(case):
+    """An operator is taken in both layouts."""
+    recipe = case.recipe()
+    if case.is_operator:
+        yield from ((graph_of(recipe, x), feeds_of(recipe, x, copy=False)) for x in (False, True))
+        return
+    from benchmarks.torch_network import write_export
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_export(case.name, path := Path(folder, "model.onnx"))
+        yield formats.read(path), feeds_of(recipe, copy=False)
+
+
 def kernels_of(case, archs):
-    """By generation. An operator is taken in both layouts."""
-    recipe, kernels = case.recipe(), {arch: {} for arch in archs}
-    for channels_last in (False, True)[: 1 + case.is_operator]:
-        shapes = {name: x.shape for name, x in feeds_of(recipe, channels_last, copy=False).items()}
-        graph = specialize(graph_of(recipe, channels_last), shapes)
+    """By generation."""
+    kernels = {arch: {} for arch in archs}
+    for model, feeds in graphs_of(case):
+        graph = specialize(model, {name: x.shape for name, x in feeds.items()})
         for arch, known in kernels.items():
             known |= {k: f"{case} {layer}" for k, layer in untuned_kernels(graph, case.precision, arch).items()}
     return kernels
@@ -55,7 +70,8 @@ def faults(kernels, arch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", type=Case.parse, default=[c for group in GROUPS.values() for c in group])
+    floats = [case for group in GROUPS.values() for case in group if case.has_peers]
+    parser.add_argument("cases", nargs="*", type=Case.parse, default=floats)
     parser.add_argument("--arch", nargs="+", type=int, choices=CARDS, default=[80, 86, 89, 120])
     arguments = parser.parse_args()
     with ProcessPoolExecutor(build.jobs(), multiprocessing.get_context("spawn")) as pool:

@@ -13,11 +13,10 @@ import numpy as np
 from benchmarks.peer import gpu_alone, serve
 
 
-def _conv(x, w, bias, stride, padding, groups):
+def _conv(x, w, bias=None, *, stride, padding, groups):
     layouts, pads = ("NHWC", "OHWI", "NHWC"), [(n, n) for n in padding]
-    return (
-        jax.lax.conv_general_dilated(x, w, stride, pads, dimension_numbers=layouts, feature_group_count=groups) + bias
-    )
+    y = jax.lax.conv_general_dilated(x, w, stride, pads, dimension_numbers=layouts, feature_group_count=groups)
+    return y if bias is None else y + bias
 
 
 def _max_pool(x, size, stride, padding):
@@ -37,6 +36,20 @@ def _attention(x, length, heads, depth):
 
 def _layer_norm(x, scale, shift):
     return jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6).astype(x.dtype) * scale + shift
+
+
+def _pixel_attention(x, heads, keys, values):
+    q, k, v = jnp.split(x.reshape(len(x), -1, heads, 2 * keys + values), [keys, 2 * keys], 3)
+    weights = jax.nn.softmax(jnp.einsum("nqhd,nkhd->nhqk", q, k) * keys**-0.5)
+    return [y.reshape(*x.shape[:3], -1) for y in (jnp.einsum("nhqk,nkhd->nqhd", weights, v), v)]
+
+
+def _boxes(fine, middle, coarse, bins, centres, strides):
+    cells = jnp.concatenate([x.reshape(len(x), -1, 144) for x in (fine, middle, coarse)], 1)
+    reach = jax.nn.softmax(cells[..., :64].reshape(len(cells), -1, 4, 16)) @ bins.ravel()
+    first, last = centres[0].T - reach[..., :2], centres[0].T + reach[..., 2:]
+    boxes = jnp.concatenate([(first + last) / 2, last - first], 2) * strides.T
+    return jnp.concatenate([boxes, jax.nn.sigmoid(cells[..., 64:])], 2)
 
 
 OPERATIONS = {
@@ -65,6 +78,12 @@ OPERATIONS = {
     "tokens": _tokens,
     "attention": _attention,
     "first_token": lambda x: x[:, 0],
+    "batch_norm": lambda x, mean, variance, scale, shift: (x - mean) * (scale * jax.lax.rsqrt(variance + 1e-5)) + shift,
+    "average_pool": lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID") / 4,
+    "halves": lambda x: jnp.split(x, 2, -1),
+    "pick": lambda results, index: results[index],
+    "pixel_attention": _pixel_attention,
+    "boxes": _boxes,
 }
 
 
