@@ -14,7 +14,7 @@ BYTES_PER_SECOND, FLOPS = 3.05e12, 800e12
 PEERS = "torch_graph", "torch_compile", "xla"
 
 
-_ERRORS = {"fp16": 2e-3, "int8": 0.1, "fp8": 0.2}
+_ERRORS = {"fp32": 2e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 2e-2, "int8": 0.1, "fp8": 0.2}
 """The bounds where PyTorch has no error to go by."""
 
 
@@ -33,7 +33,7 @@ def share_of_limit(row):
 
 def is_right(case, row):
     """As near to the reference as PyTorch is at the same precision, give or take a factor of two."""
-    bound = 2 * row["torch_error"] + 2e-5 if "torch_error" in row else _ERRORS.get(case.precision, 2e-3)
+    bound = 2 * row["torch_error"] + 2e-5 if "torch_error" in row else _ERRORS[case.precision]
     return row["repeats"] and row["error"] <= bound
 
 
