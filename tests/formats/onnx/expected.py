@@ -13,19 +13,26 @@ UNSUPPORTED_OPERATORS = {
     "text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
     "signal processing": "DFT STFT MelWeightMatrix",
     "random numbers": "Bernoulli RandomUniformLike",
-    "integer convolutions and products": "ConvInteger MatMulInteger QLinearConv QLinearMatMul",
     "bit packing": "BitCast DequantizePacked Pack Unpack",
     "rare in vision models": "Col2Im CumProd Det ImageDecoder TensorScatter Unique",
 }
 SUPPORTED_TYPES = {
     getattr(TensorProto, name)
-    for name in ["FLOAT16", "FLOAT", "DOUBLE", "BOOL", *(f"{u}INT{n}" for u in ("", "U") for n in (8, 16, 32, 64))]
+    for name in [
+        "FLOAT16",
+        "FLOAT",
+        "DOUBLE",
+        "BOOL",
+        "FLOAT8E4M3FN",
+        *(f"{u}INT{n}" for u in ("", "U") for n in (8, 16, 32, 64)),
+    ]
 }
 REFUSED_BY_NAME = {  # The error's text, and the cases.
     "Scan is supported from opset 9": r"scan_sum",
     "training mode is not supported": r"training_dropout.*",
     "only 1 can be computed": r"batchnorm_.*_training_mode",
     "'mean' is not supported": r"scatter.*_mean.*",
+    "without saturation": r"cast(like)?_no_saturate_.*",
     "1 to 3 spatial axes": r"maxunpool_export_4d",
 }
 

@@ -7,6 +7,9 @@ from onnx import helper, numpy_helper
 
 import weldnn
 
+LEVELS = "DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_ALL"
+"""Those of onnxruntime's optimiser."""
+
 
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
@@ -23,7 +26,8 @@ def one_node(op_type, *inputs, opset=17, fed=1, outputs=1, **attributes):
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     arrays = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
     feeds = {name: arrays[name] for name in names[:fed] if name}
-    node = helper.make_node(op_type, names, [f"y{i}" for i in range(outputs)], **attributes)
+    domain, _, op_type = op_type.rpartition(".")
+    node = helper.make_node(op_type, names, [f"y{i}" for i in range(outputs)], domain=domain, **attributes)
     graph = helper.make_graph(
         [node],
         op_type,
@@ -31,7 +35,8 @@ def one_node(op_type, *inputs, opset=17, fed=1, outputs=1, **attributes):
         [helper.make_empty_tensor_value_info(name) for name in node.output],
         [numpy_helper.from_array(x, name) for name, x in arrays.items() if name not in feeds],
     )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)]), feeds
+    opsets = [helper.make_opsetid("", opset), *([helper.make_opsetid(domain, 1)] if domain else [])]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets), feeds
 
 
 def run(model, feeds, device="cpu"):
@@ -39,10 +44,11 @@ def run(model, feeds, device="cpu"):
         return list(net.run(feeds).values())
 
 
-def run_onnxruntime(model, feeds):
+def run_onnxruntime(model, feeds, level="ENABLE_ALL"):
     onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{level}")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)
 

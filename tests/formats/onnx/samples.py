@@ -8,6 +8,9 @@ from tests.formats.onnx.models import normal, one_node
 X, Y = normal(2, 4, 4, 4), normal(2, 4, 4, 4, seed=1)
 WHOLE, SMALL = (X * 9).astype(np.int32), (np.abs(Y) * 2 + 1).astype(np.int32)
 CHANNELS = np.abs(normal(4, 4)) + 0.5
+BYTES, SIGNED = (X * 40 + 128).clip(0, 255).astype(np.uint8), (Y * 20).astype(np.int8)
+FILTERS = SIGNED.reshape(4, 4, 4, 2)[:, :, :3]
+STEP, MIDDLE = np.float32(0.0231), np.uint8(121)
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1]}
 
 
@@ -61,6 +64,7 @@ SAMPLES = {op_type: node for op_types, node in _SHARED.items() for op_type in op
     "Concat": sample(X, Y, axis=2),
     "ConstantOfShape": sample([2, 3]),
     "Conv": sample(X, normal(4, 4, 3, 2), CHANNELS[0], pads=[1, 0, 1, 1], **WINDOW),
+    "ConvInteger": sample(BYTES, BYTES[0, :, :, None, :2], MIDDLE, MIDDLE, pads=[1, 0, 1, 1]),
     "ConvTranspose": sample(X, normal(4, 4, 3, 2), CHANNELS[0], auto_pad="SAME_UPPER", **WINDOW),
     "CumSum": sample(X, 1),
     "DeformConv": sample(X, normal(4, 4, 2, 2), normal(2, 8, 3, 3)),
@@ -80,6 +84,7 @@ SAMPLES = {op_type: node for op_types, node in _SHARED.items() for op_type in op
     "InstanceNormalization": sample(X, *CHANNELS[:2]),
     "LRN": sample(X * 30, size=3),
     "LSTM": recurrent(4, 3),
+    "MatMulInteger": sample(BYTES, SIGNED, MIDDLE, np.int8(-2)),
     "MaxUnpool": sample(X[:1, :1, :2, :2], [[[[0, 2], [4, 8]]]], kernel_shape=[2, 2]),
     "NonMaxSuppression": sample(np.abs(normal(2, 20, 4)), normal(2, 2, 20), [5], f32(0.2), f32(-0.5)),
     "NonZero": sample(X > 1),
@@ -88,6 +93,12 @@ SAMPLES = {op_type: node for op_types, node in _SHARED.items() for op_type in op
     "PRelu": sample(X, CHANNELS[0]),
     "Pad": sample(X, pads=[0, 0, 1, 2, 0, 1, 0, -1]),
     "Pow": sample(np.abs(X), Y),
+    "QLinearConv": sample(
+        *(BYTES, STEP, MIDDLE, FILTERS, CHANNELS[0] / 99, np.int8([0] * 4), STEP * 3, MIDDLE, WHOLE[0, 0, 0] * 9),
+        pads=[1, 0, 1, 1],
+        **WINDOW,
+    ),
+    "QLinearMatMul": sample(BYTES, STEP, MIDDLE, SIGNED, STEP, np.int8(0), STEP * 3, MIDDLE),
     "QuantizeLinear": sample(X, np.float32(0.01), np.int8(3)),
     "RNN": recurrent(1, 2),
     "Range": sample(np.float32(1), np.float32(4), np.float32(0.7)),

@@ -18,7 +18,7 @@ COMPARED = {
     1: "Not",
     7: "And Or Xor",
     9: "Shrink",
-    10: "Upsample",
+    10: "ConvInteger MatMulInteger QLinearConv Upsample",
     11: "DynamicQuantizeLinear NonMaxSuppression Scatter ConcatFromSequence SequenceAt SequenceConstruct "
     "SequenceEmpty SequenceErase SequenceInsert SequenceLength",
     13: "Abs ArgMax ArgMin Ceil Clip Concat Erf Exp Expand Floor Gather GatherElements Greater Hardmax LRN Less Log "
@@ -32,7 +32,7 @@ COMPARED = {
     "ReduceSumSquare Split",
     19: "Equal Resize",
     20: "AffineGrid Gelu IsInf IsNaN ReduceMax ReduceMin",
-    21: "GroupNormalization",
+    21: "GroupNormalization QLinearMatMul",
     22: "Acos Acosh Asin Asinh Atan Atanh AveragePool Conv ConvTranspose Cos Cosh DeformConv Dropout Elu EyeLike GRU "
     "GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization LSTM "
     "LpNormalization LpPool MaxPool MaxUnpool Mish NegativeLogLikelihoodLoss RNN RoiAlign Round Selu Sin Sinh "
@@ -55,8 +55,9 @@ for _schema in onnx.defs.get_all_schemas_with_history():
 
 def test_every_version_of_every_operator_has_been_compared_with_its_converter():
     compared = {op_type: opset for opset, op_types in COMPARED.items() for op_type in op_types.split()}
-    assert set(compared) == {*CONVERTERS, *READERS, "Constant"}
-    assert set(SAMPLES) == {op_type for op_type in CONVERTERS if "Sequence" not in op_type} | {"ReverseSequence"}
+    standard = CONVERTERS.keys() & (SCHEMAS.keys() | compared.keys())
+    assert set(compared) == {*standard, *READERS, "Constant"}
+    assert set(SAMPLES) == {op_type for op_type in standard if "Sequence" not in op_type} | {"ReverseSequence"}
     unread = [f"{op_type} {v}" for op_type, newest in compared.items() for v in SCHEMAS[op_type] if v > newest]
     assert not unread, "read what these versions change, and enter them in COMPARED"
 

@@ -3,10 +3,11 @@
 import functools
 
 import numpy as np
+import onnx
 import pytest
 
 import weldnn
-from tests.formats.onnx.models import assert_close, run_onnxruntime
+from tests.formats.onnx.models import LEVELS, assert_close, run_onnxruntime
 
 cv2 = pytest.importorskip("cv2")
 
@@ -39,6 +40,15 @@ def xfeat_input(data, shift=0):
     return batch(photo(data, "astronaut.png")[128:384, 128 + shift : 384 + shift]) / 255
 
 
+def yunet_input(data):
+    return batch(cv2.resize(photo(data, "astronaut.png"), (640, 640)))
+
+
+def retinaface_input(data):
+    return batch(cv2.resize(photo(data, "astronaut.png"), (320, 320)) - np.float32([104, 117, 123]))
+
+
+QUANTISED_INPUTS = {"yunet_2023mar_int8": yunet_input, "retinaface_qdq": retinaface_input}
 INPUTS = {
     "ultraface-RFB-320": ultraface_input,
     "FastestDet": fastestdet_input,
@@ -130,3 +140,52 @@ def test_xfeat_matches_a_shifted_crop(data, network):
     matches = (a[:, :, 4:].reshape(64, -1).T @ b.reshape(64, -1)).argmax(1)
     same_cell = np.arange(32 * 32).reshape(32, 32)[:, :-4].ravel()
     assert (matches == same_cell).mean() == pytest.approx(0.941, abs=0.02)
+
+
+def steps_of_outputs(model):
+    """The scale of the nearest DequantizeLinear before each output."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    for output in model.graph.output:
+        node = makers[output.name]
+        while node.op_type != "DequantizeLinear":
+            node = makers[node.input[0]]
+        scale = weights.get(node.input[1]) or makers[node.input[1]].attribute[0].t
+        yield onnx.numpy_helper.to_array(scale).item()
+
+
+@pytest.mark.parametrize("name", QUANTISED_INPUTS)
+def test_a_quantised_file_is_as_near_to_onnxruntime_as_its_levels_are_to_each_other(data, load, fast_device, name):
+    """Or within one step."""
+    net = load(name, fast_device, "fp32")
+    feeds = {net.inputs[0].name: QUANTISED_INPUTS[name](data)}
+    theirs = zip(*(run_onnxruntime(path(data, name), feeds, level) for level in LEVELS), strict=True)
+    steps = steps_of_outputs(onnx.load(path(data, name)))
+    for (output, ours), levels, step in zip(net.run(feeds).items(), theirs, steps, strict=True):
+        distance, spread = min(np.abs(ours - level).max() for level in levels), np.ptp(levels, axis=0).max()
+        assert distance <= max(spread, step) * 1.001, f"{output} is {distance / step:.1f} steps away"
+
+
+def test_yunet_finds_the_face(data, network):
+    results, boxes, scores = network("yunet_2023mar_int8").run(yunet_input(data)), [], []
+    for stride in 8, 16, 32:
+        cells, box = np.indices((640 // stride,) * 2)[::-1].reshape(2, -1).T, results[f"bbox_{stride}"][0]
+        boxes.append(corners(cells + box[:, :2], np.exp(box[:, 2:])) * stride * 512 / 640)
+        scores.append(np.sqrt(results[f"cls_{stride}"][0] * results[f"obj_{stride}"][0]))
+    assert_finds(np.concatenate(boxes), np.concatenate(scores), 0.6, [(0, 0.894, [181, 62, 270, 174])])
+
+
+def test_retinaface_finds_the_face(data, network):
+    results = network("retinaface_qdq").run(retinaface_input(data))
+    offsets, scores = results["RetinaFace::9281"][0], results["RetinaFace::9554"][0, :, 1:]
+    levels = [(8, (16, 32)), (16, (64, 128)), (32, (256, 512))]
+    priors = np.array(
+        [
+            ((x + 0.5) * s, (y + 0.5) * s, n)
+            for s, sizes in levels
+            for y, x in np.ndindex(320 // s, 320 // s)
+            for n in sizes
+        ]
+    )
+    boxes = corners(priors[:, :2] + offsets[:, :2] * 0.1 * priors[:, 2:], np.exp(offsets[:, 2:] * 0.2) * priors[:, 2:])
+    assert_finds(boxes * 512 / 320, scores, 0.5, [(0, 0.984, [180, 62, 276, 179])])

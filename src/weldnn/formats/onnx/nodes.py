@@ -16,6 +16,7 @@ from weldnn.formats.onnx import control, table
 from weldnn.formats.onnx.protos import attribute_value, is_message, text
 from weldnn.formats.onnx.tensors import Tensors
 from weldnn.graph.builder import Builder, check_node_count
+from weldnn.graph.constant import Constant
 from weldnn.graph.core import Node, Value
 from weldnn.graph.types import Array, Unsupported, require
 
@@ -37,6 +38,10 @@ def domain_of(message: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
 def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
     """Of several, the highest counts."""
     return max((entry.version for entry in imports if not domain_of(entry)), default=None)
+
+
+def full_type(node: NodeProto) -> str:
+    return f"{text(domain_of(node))}.{text(node.op_type)}".lstrip(".")
 
 
 def node_name(node: NodeProto) -> str:
@@ -131,8 +136,7 @@ class Reader(Builder):
                     results = self._read_node(node, len(names), scope)
                 require(len(results) >= len(names), f"it gives {len(results)} outputs, not {len(names)}")
             except Unsupported as reason:
-                op_type = f"{domain_of(node)}.{node.op_type}".lstrip(".")
-                results = [self.refuse(f"node '{name}' ({op_type})", reason)] * len(names)
+                results = [self.refuse(f"node '{name}' ({full_type(node)})", reason)] * len(names)
             scope.values.update((output, value) for output, value in zip(names, results, strict=False) if output)
         return [scope.values.get(name) or self.refuse(f"output '{name}'", "nothing computes it") for name in outputs]
 
@@ -154,15 +158,16 @@ class Reader(Builder):
             require(len(scope.calls) < MAX_DEPTH, f"functions call each other more than {MAX_DEPTH} deep")
             caller = replace(scope, prefix=f"{scope.prefix}{node_name(node)}/", calls=(*scope.calls, key))
             return self.read_function(self._functions[key], inputs, protos, caller)
-        require(not domain_of(node), "this operator is not supported")
+        op_type = full_type(node)
+        require(not domain_of(node) or op_type in table.CONVERTERS, "this operator is not supported")
         if scope.opset is None or scope.opset > table.NEWEST_OPSET:
             raise Unsupported(f"opset {scope.opset} is not supported: the newest is {table.NEWEST_OPSET}")
         attributes = {text(name): self._attribute(attribute) for name, attribute in protos.items()}
-        if node.op_type == "Constant":
+        if op_type == "Constant":
             return [self._constant(_constant_array(attributes))]
-        if node.op_type in control.READERS:
-            return control.READERS[node.op_type](self, inputs, outputs, attributes, scope)
-        return self._read_operator(node.op_type, scope.opset, inputs, outputs, attributes)
+        if op_type in control.READERS:
+            return control.READERS[op_type](self, inputs, outputs, attributes, scope)
+        return self._read_operator(op_type, scope.opset, inputs, outputs, attributes)
 
     def _read_operator(
         self, op_type: str, opset: int, inputs: list[Value | None], outputs: int, attributes: dict[str, Any]
@@ -172,6 +177,8 @@ class Reader(Builder):
             raise Unsupported("this operator is not supported")
         if opset < 7 and op_type in ("BatchNormalization", "Dropout"):
             require(attributes.pop("is_test", 0), "training mode is not supported; before opset 7, set is_test to 1")
+        if op_type == "com.microsoft.QLinearSoftmax":
+            opset = dict(table.admit({"opset": attributes.pop("opset", opset)}, {"opset": int}))["opset"]
         for position, name in enumerate(converter.promoted, 1):
             if name in attributes:
                 inputs += [None] * (position + 1 - len(inputs))
@@ -185,7 +192,7 @@ class Reader(Builder):
         return self.tensors.array(value) if is_message(value, "TensorProto") else value
 
     def _constant(self, array: Array) -> Value:
-        return self.constant(array, array.dtype)
+        return self.wrap(Constant.of(array, by_content=False))
 
 
 def _constant_array(attributes: Mapping[str, Any]) -> Array:

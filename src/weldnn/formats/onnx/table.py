@@ -3,6 +3,8 @@
 A converter's signature is its whole declaration. After the tracer, its positional parameters are the node's inputs.
 Its keyword-only ones are the attributes that it reads, and their annotations say which values it takes, so a node is
 checked without running its converter. Two keywords are not attributes: `opset`, and `outputs`, the number asked for.
+
+An operator outside the standard domain is entered under its full name, such as "com.microsoft.QGemm".
 """
 
 import functools
@@ -42,10 +44,15 @@ class Converter:
     """Attributes that a later opset turned into the inputs after the first. The function sees inputs in any opset."""
     lists: bool = False
     """Whether an input may be a sequence."""
+    wraps: Callable[..., Any] | None = None
+    """Another converter, whose attributes this one takes too, as `**attributes`."""
 
     @functools.cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(list(inspect.signature(self.function).parameters.items())[1:])
+        own = list(inspect.signature(self.function).parameters.values())[1:]
+        shared = inspect.signature(self.wraps).parameters.values() if self.wraps else ()
+        found = [*(p for p in own if p.kind is not p.VAR_KEYWORD), *(p for p in shared if p.kind is p.KEYWORD_ONLY)]
+        return {p.name: p for p in found}
 
     @functools.cached_property
     def attributes(self) -> dict[str, inspect.Parameter]:
@@ -62,7 +69,8 @@ class Converter:
         require(len(inputs) <= len(positional), f"it has {len(inputs)} inputs, and takes at most {len(positional)}")
         for index, p in enumerate(positional):
             present = index < len(inputs) and inputs[index] is not None
-            require(present or p.default is not p.empty, f"its input '{p.name}' is missing")
+            optional = p.default is not p.empty or p.annotation == Value | None
+            require(present or optional, f"its input '{p.name}' is missing")
         require(outputs <= self.outputs, f"it has {outputs} outputs, and only {self.outputs} can be computed")
         for name, p in self.attributes.items():
             require(name in attributes or p.default is not p.empty, f"its attribute '{name}' is missing")
@@ -109,13 +117,18 @@ ANY_NUMBER = math.inf
 
 
 def converts(
-    *op_types: str, since: int = 1, outputs: float = 1, promoted: tuple[str, ...] = (), lists: bool = False
+    *op_types: str,
+    since: int = 1,
+    outputs: float = 1,
+    promoted: tuple[str, ...] = (),
+    lists: bool = False,
+    wraps: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Enters a function as the meaning of these operators, from opset `since` up to the next entry's."""
 
     def enter(function: F) -> F:
         for op_type in op_types:
-            CONVERTERS[op_type].append(Converter(function, since, outputs, promoted, lists))
+            CONVERTERS[op_type].append(Converter(function, since, outputs, promoted, lists, wraps))
         return function
 
     return enter

@@ -12,7 +12,7 @@ import numpy as np
 
 from weldnn.errors import ModelError
 from weldnn.formats.onnx.protos import messages, text
-from weldnn.graph.types import FLOAT16, Array, DType, TensorSpec, Unsupported, require
+from weldnn.graph.types import FLOAT16, FP8, Array, DType, TensorSpec, Unsupported, require
 
 if TYPE_CHECKING:
     from onnx import TensorProto, ValueInfoProto
@@ -30,14 +30,17 @@ _TYPES = {  # By ONNX's code: the type, and the field that lists its values wher
     11: ("float64", "double_data"),
     12: ("uint32", "uint64_data"),
     13: ("uint64", "uint64_data"),
+    17: (FP8, "int32_data"),
 }
-TYPE_CODES = {np.dtype(name): code for code, (name, _) in _TYPES.items()}
+TYPE_CODES = {name: code for code, (name, _) in _TYPES.items()}
 
 
 def element_type(code: int) -> DType:
     if code not in _TYPES:
         names = {number: name.lower() for name, number in messages().TensorProto.DataType.items()}
         raise Unsupported(f"element type {names.get(code, code)} is not supported")
+    if _TYPES[code][0] == FP8:
+        import ml_dtypes  # noqa: F401 (it gives NumPy the type, and is slow to import)
     return np.dtype(_TYPES[code][0])
 
 
@@ -81,7 +84,8 @@ class Tensors:
             return tensor.raw_data
         field = _TYPES[tensor.data_type][1]
         values = np.array(getattr(tensor, field), np.int64 if field == "int32_data" else dtype)
-        return values.astype(np.uint16 if dtype == FLOAT16 else dtype, copy=False).tobytes()
+        holds_bits = dtype == FLOAT16 or dtype.name == FP8
+        return values.astype(f"u{dtype.itemsize}" if holds_bits else dtype, copy=False).tobytes()
 
     def _external(self, entries: dict[str, str], size: int) -> bytes:
         location, offset, length = entries.get("location", ""), entries.get("offset") or "0", entries.get("length")

@@ -62,6 +62,14 @@ def positions(b: Tracer, size: Size, axis: int = 0, rank: int = 1, dtype: DTypeL
     return along(b, b.slice(b.constant(np.arange(capacity(size)), dtype), 0, 0, size), axis, rank)
 
 
+def channels_first(b: Tracer, x: Value, are_last: bool = True) -> Value:
+    return b.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1))) if are_last else x
+
+
+def channels_last_again(b: Tracer, x: Value, were_last: bool = True) -> Value:
+    return b.transpose(x, (0, *range(2, x.rank), 1)) if were_last else x
+
+
 def flipped(b: Tracer, x: Value, axis: int) -> Value:
     return b.slice(x, axis, None, None, -1)
 

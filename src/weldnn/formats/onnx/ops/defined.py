@@ -25,7 +25,6 @@ DEFINED = (
     "BlackmanWindow",
     "CausalConvWithState",
     "CenterCropPad",
-    "DynamicQuantizeLinear",
     "GeGLU",
     "GroupedMatMul",
     "HammingWindow",
@@ -59,7 +58,7 @@ def _function(schema: Any, opset: int, node: NodeProto, inputs: Sequence[Value |
     if not contextual:
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
     types = [
-        onnx.helper.make_tensor_type_proto(TYPE_CODES[x.dtype], x.shape) if x else onnx.TypeProto() for x in inputs
+        onnx.helper.make_tensor_type_proto(TYPE_CODES[x.dtype.name], x.shape) if x else onnx.TypeProto() for x in inputs
     ]
     try:
         data = schema.get_context_dependent_function_with_opset_version(

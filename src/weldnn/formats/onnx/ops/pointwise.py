@@ -11,8 +11,9 @@ from weldnn.formats.onnx.ops.common import as_float, full, number, widened
 from weldnn.formats.onnx.table import converts
 from weldnn.graph import activations
 from weldnn.graph.core import Value
+from weldnn.graph.ops.quantize import Quantize
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import BOOL, FLOAT32, FLOAT64, DType, require
+from weldnn.graph.types import BOOL, FLOAT32, FLOAT64, FP8, DType, require
 
 _UNARY = {
     **{name: name.lower() for name in ("Abs", "Neg", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Log", "Sin", "Cos")},
@@ -62,12 +63,15 @@ Rounding = Literal["up", "down", "nearest"]
 @converts("Cast")
 def cast(b: Tracer, x: Value, *, to: DType, saturate: bool = True, round_mode: Rounding = "up") -> Value:
     """`saturate` and `round_mode` concern only the 8-bit floats."""
-    return b.cast(x, to)
+    if to.name != FP8 or x.dtype == to:
+        return b.cast(x, to)
+    require(saturate, "casting to float8 without saturation is not supported")
+    return b.apply(Quantize(to), b.cast(x, FLOAT32), b.constant(1.0), b.constant(-0.0))
 
 
 @converts("CastLike")
 def cast_like(b: Tracer, x: Value, like: Value, *, saturate: bool = True, round_mode: Rounding = "up") -> Value:
-    return b.cast(x, like.dtype)
+    return cast(b, x, to=like.dtype, saturate=saturate)
 
 
 @converts("Dropout", outputs=2, promoted=("ratio",))
