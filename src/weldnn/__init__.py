@@ -25,6 +25,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """The larger parts are imported when first used."""
-    if name in ("dnn", "onnx_backend", "vision"):
+    if name in ("dnn", "onnx_backend", "onnxruntime", "vision"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """The errors that weldnn raises to its callers."""
 
+import functools
+
 
 class WeldnnError(Exception):
     """The base of every error that weldnn raises."""
@@ -19,3 +21,12 @@ class DeviceError(WeldnnError):
 
 class OutOfMemoryError(DeviceError):
     """The GPU's memory, or the host's pinned memory, has run out."""
+
+
+@functools.cache
+def joined(ours: type, *others: type) -> type[Exception]:
+    """An error class that is another library's too, for the modules that stand in for that library."""
+    kinds = dict.fromkeys([ours, *others])
+    bases = tuple(kind for kind in kinds if not any(kind in other.__mro__[1:] for other in kinds))
+    # Pickle cannot find a class that was made here, so another process gets the plain one.
+    return type(ours.__name__, bases, {"__module__": ours.__module__, "__reduce__": lambda error: (ours, error.args)})

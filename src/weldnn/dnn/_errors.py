@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from weldnn.errors import InputError, WeldnnError
+from weldnn.errors import InputError, WeldnnError, joined
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,22 +19,15 @@ def not_offered(name: str) -> Exception:
     return for_opencv(NotOffered(f"weldnn.dnn does not offer {name}"))
 
 
-@functools.cache
-def _joined(ours: type, theirs: type) -> type[Exception]:
-    # Pickle cannot find a class that was made here, so another process gets the plain one.
-    members = {"__module__": ours.__module__, "__reduce__": lambda error: (ours, error.args)}
-    return type(ours.__name__, (ours, theirs), members)
-
-
 def for_opencv(error: WeldnnError) -> Exception:
     """The error as a `cv2.error` too, if the script has imported OpenCV."""
     theirs = getattr(sys.modules.get("cv2"), "error", None)
     if theirs is None or isinstance(error, theirs):
         return error
     ours: type = type(error)
-    joined = _joined(ours, theirs)(*error.args)
-    vars(joined).update(msg=str(error), err=str(error), code=-2)  # OpenCV's code for an unspecified error.
-    return joined.with_traceback(error.__traceback__)
+    both = joined(ours, theirs)(*error.args)
+    vars(both).update(msg=str(error), err=str(error), code=-2)  # OpenCV's code for an unspecified error.
+    return both.with_traceback(error.__traceback__)
 
 
 def public(function: Callable[P, R]) -> Callable[P, R]:
