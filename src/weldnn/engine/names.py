@@ -10,10 +10,14 @@ from typing import Any
 
 # The start of the saved name, the module, and each class: `Name`, or `SavedName=Name` once it has been renamed.
 _ROWS = (
-    ("formats.caffe.composites", "formats.caffe.composites", "Columns Crop Interp Mirrored PickRows Pooling"),
+    ("formats.caffe.composites", "formats.caffe.composites", "Crop Interp Mirrored PickRows Pooling"),
+    ("formats.caffe.composites", "graph.ops.columns", "Columns"),
     ("formats.caffe.composites", "formats.caffe.composites", "PyramidPooling ReshapeAxes Rows ShuffleChannels"),
     ("formats.caffe.composites", "formats.caffe.composites", "SliceAt TileAxis Unpooling WholePlanePooling"),
     ("formats.darknet.ops", "formats.darknet.ops", "DecodeBoxes Gate GroupSoftmax Reorg Residual SuppressScores"),
+    ("formats.darknet.ops", "formats.darknet.ops", "CentreCrop LocallyConnected"),
+    ("formats.darknet.ops", "formats.darknet.ops", "DecodeGaussianBoxes DecodeGridBoxes DecodeTreeBoxes"),
+    ("formats.darknet.tree", "formats.darknet.tree", "TreeSoftmax"),
     ("formats.onnx.body", "graph.ops.control", "Body Extend If Loop Stack Step"),
     ("formats.onnx.table", "formats.onnx.table", "Operator"),
     ("graph.op", "graph.op", "Composite Op Primitive"),

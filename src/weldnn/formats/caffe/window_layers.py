@@ -7,6 +7,7 @@ from weldnn.formats.caffe import composites
 from weldnn.formats.caffe.context import Context, layer_type
 from weldnn.formats.caffe.text import Block
 from weldnn.graph.core import Value
+from weldnn.graph.ops.columns import Columns
 from weldnn.graph.ops.conv import Conv, ConvTranspose
 from weldnn.graph.ops.response import LocalResponse
 from weldnn.graph.ops.shape import Repeat
@@ -67,7 +68,7 @@ def convolution(layer: Context, options: Block) -> Value:
 
 @layer_type("Im2col", "convolution_param")
 def im2col(layer: Context, options: Block) -> Value:
-    return layer.b.apply(composites.Columns(_window(layer, options)), layer.x)
+    return layer.b.apply(Columns(_window(layer, options)), layer.x)
 
 
 @layer_type("InnerProduct", "inner_product_param")

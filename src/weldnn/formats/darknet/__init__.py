@@ -18,6 +18,7 @@ from weldnn.graph.core import Graph, Value, suggestion
 from weldnn.graph.types import Array, require
 
 Blobs = Mapping[str, Sequence[Array]]
+_RECURRENT = "conv_lstm", "crnn", "gru", "history", "lstm", "rnn"
 
 
 def read(definition: Source, weights: Source | str | None, blobs: Blobs | None = None) -> Graph:
@@ -53,6 +54,8 @@ def _network(definition: Source, weights: Source | str | None, blobs: Blobs) -> 
 
 
 def _build(sections: list[Section], weights: Weights, blobs: Blobs, original: bool = False) -> Network:
+    for section in (section for section in sections if section.kind in _RECURRENT):
+        raise section.error("recurrent layers are not supported: they keep a state from one call to the next")
     net = Network(sections, weights, blobs, original)
     for section in net.sections:
         if section.kind not in READERS and not custom.has(section.kind):

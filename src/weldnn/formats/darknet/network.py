@@ -37,6 +37,8 @@ class Network:
         """For each section so far, its last layer's name and output."""
         self.unweighted: list[str] = []
         """The layers that got zeros for want of weights."""
+        self.convolutions: dict[int, tuple[Array, Array, list[Array]]] = {}
+        """By section: the kernel, the bias and the statistics, which a later section may share."""
         self._read: set[int] = set()
 
     @property
@@ -55,13 +57,20 @@ class Network:
         self._read.add(self.index - 1)
         return self.results[-1][1] if self.results else self.picture
 
-    def earlier(self, key: str) -> list[Value]:
-        """The outputs of the layers that an option lists, counted from the start or back from this one."""
+    def positions(self, key: str) -> list[int]:
+        """Those of the layers that an option lists, counted from the start or back from this one."""
         indices = [n + self.index if n < 0 else n for n in self.section.integers(key)]
         if not all(0 <= n < self.index for n in indices):
             raise self.section.error(f"this is layer {self.index}, and it can only read earlier ones", key)
-        self._read.update(indices)
+        return indices
+
+    def earlier(self, key: str) -> list[Value]:
+        self._read.update(indices := self.positions(key))
         return [self.results[n][1] for n in indices]
+
+    def leave_out(self) -> None:
+        """Keeps this section from being an output."""
+        self._read.add(self.index)
 
     def planes(self, x: Value) -> Value:
         """The tensor as (batch, channels, height, width), which a dense layer's output is too for Darknet."""

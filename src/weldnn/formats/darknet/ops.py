@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from weldnn.formats.darknet.tree import TreeSoftmax
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite
+from weldnn.graph.ops.columns import Columns
 from weldnn.graph.ops.detection import Suppress, TopK
 from weldnn.graph.ops.index import Gather
 from weldnn.graph.ops.resample import Take
 from weldnn.graph.ops.shape import Expand
-from weldnn.graph.types import INT32, require
+from weldnn.graph.types import INT32, Shape, require
+from weldnn.graph.window import Window
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -60,8 +63,74 @@ class DecodeBoxes(Composite):
         if self.least_objectness:
             objectness = b.map("where", objectness < self.least_objectness, 0, objectness)
         scores = objectness * (b.softmax(b.map("where", is_class, raw, -math.inf)) if self.softmax else squashed)
-        rows = b.map("where", is_class, b.map("where", scores > self.threshold, scores, 0), boxes)
+        rows = b.map("where", is_class, self._passing(b, scores), boxes)
         return b.reshape(rows, (batch, height * width * count, len(column)))
+
+    def _passing(self, b: Tracer, scores: Value) -> Value:
+        return b.map("where", scores > self.threshold, scores, 0)
+
+    def _rows(self, b: Tracer, head: Value) -> Value:
+        """The head with a row for each cell and anchor."""
+        count = len(self.anchors)
+        return b.reshape(head, (head.shape[0], math.prod(head.shape[1:3]) * count, head.shape[3] // count))
+
+    def _boxes(self, b: Tracer, columns: Value, head: Value, picture: Value | None) -> Value:
+        """The first five columns, decoded."""
+        cells = b.reshape(columns, (*head.shape[:3], 5 * len(self.anchors)))
+        return b.apply(DecodeBoxes(self.anchors, 0.0, self.scale_xy), cells, picture)
+
+
+@dataclass(frozen=True)
+class DecodeGaussianBoxes(DecodeBoxes):
+    """Each of a box's four numbers is followed by its uncertainty, and the mean of those lowers the scores."""
+
+    to_centre: float = 0.0
+    """From the point that the head predicts to the box's centre, in sizes of the box."""
+
+    def expand(self, b: Tracer, head: Value, picture: Value | None) -> Value:
+        raw = self._rows(b, head)
+        centres, sizes, objectness = b.split(self._boxes(b, b.slice(raw, 2, 0, 9, 2), head, picture), (2, 2, 1), 2)
+        certainty = 1 - b.reduce(b.map("sigmoid", b.slice(raw, 2, 1, 8, 2)), "mean", [2])
+        scores = self._passing(b, b.map("sigmoid", b.slice(raw, 2, 9, None)) * objectness * certainty)
+        return b.concat([centres + sizes * self.to_centre if self.to_centre else centres, sizes, objectness, scores], 2)
+
+
+@dataclass(frozen=True)
+class DecodeTreeBoxes(DecodeBoxes):
+    """The classes form a tree, and a box scores only for the deepest one that is more likely than not."""
+
+    parents: tuple[int, ...] = field(default=(), repr=False)
+
+    def expand(self, b: Tracer, head: Value, picture: Value | None) -> Value:
+        raw = self._rows(b, head)
+        boxes, classes = self._boxes(b, b.slice(raw, 2, 0, 5), head, picture), b.slice(raw, 2, 5, None)
+        likelihoods = b.reshape(b.apply(TreeSoftmax(self.parents, True), b.flatten(classes, 0, 1)), classes.shape)
+        objectness, numbers = b.slice(boxes, 2, 4, 5), b.constant(np.arange(len(self.parents)), INT32)
+        deepest = b.reduce(b.map("where", likelihoods > 0.5, numbers, -1), "max", [2])
+        chosen = b.map("bit_and", b.map("equal", numbers, deepest), objectness >= self.least_objectness)
+        return b.concat([boxes, self._passing(b, b.map("where", chosen, likelihoods * objectness, 0))], 2)
+
+
+@dataclass(frozen=True)
+class DecodeGridBoxes(DecodeBoxes):
+    """YOLOv1's head, which has no anchors: each cell's classes, then each box's objectness, then the boxes."""
+
+    grid: Shape = ()
+    """The cells along a side, the boxes in a cell, and the classes."""
+    squares: bool = False
+    """The head gives the roots of sizes."""
+
+    def expand(self, b: Tracer, head: Value) -> Value:  # type: ignore[override]
+        side, count, classes = self.grid
+        flat, batch, cells = b.flatten(head), head.shape[0], side * side
+        likelihoods, objectness, boxes = b.split(flat, (cells * classes, cells * count, cells * count * 4))
+        likelihoods = b.reshape(likelihoods, (batch, cells, 1, classes))
+        objectness = b.reshape(objectness, (batch, cells, count, 1))
+        offsets, sizes = b.split(b.reshape(boxes, (batch, cells, count, 4)), 2, 3)
+        corners = np.indices((side, side))[::-1].reshape(2, cells).T[:, None].astype(float)
+        scores = self._passing(b, objectness * (b.softmax(likelihoods) if self.softmax else likelihoods))
+        columns = [(offsets + corners) / side, sizes * sizes if self.squares else sizes, objectness, scores]
+        return b.flatten(b.concat(columns, 3), 1, 2)
 
 
 @dataclass(frozen=True)
@@ -134,6 +203,31 @@ class Reorg(Composite):
         require(h % s == w % s == 0, f"a stride of {s} does not divide the size {h}x{w}")
         blocks = b.reshape(x, (n, c // (s * s), h, s, w, s) if self.scrambled else (n, c, h // s, s, w // s, s))
         return b.reshape(b.transpose(blocks, (0, 3, 5, 1, 2, 4)), (n, c * s * s, h // s, w // s))
+
+
+@dataclass(frozen=True)
+class CentreCrop(Composite):
+    size: Shape
+
+    def expand(self, b: Tracer, x: Value) -> Value:
+        require(np.less_equal(self.size, x.shape[2:]).all(), f"cannot crop {self.size} from a map of {x.shape[2:]}")
+        for axis, n in enumerate(self.size, 2):
+            start = (x.shape[axis] - n) // 2
+            x = b.slice(x, axis, start, start + n)
+        return x
+
+
+@dataclass(frozen=True)
+class LocallyConnected(Composite):
+    """A convolution with other filters at each place: weights (height, width, filters, all that a window sees)."""
+
+    window: Window
+
+    def expand(self, b: Tracer, x: Value, weights: Value) -> Value:
+        columns, size = b.apply(Columns(self.window), x), weights.shape[:2]
+        require(columns.shape[2:] == size, f"its weights are for a result of {size}: the input size is fixed")
+        y = b.matmul(b.transpose(columns, (2, 3, 0, 1)), b.transpose(weights, (0, 1, 3, 2)))
+        return b.transpose(y, (2, 3, 0, 1))
 
 
 @dataclass(frozen=True)

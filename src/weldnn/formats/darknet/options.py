@@ -21,10 +21,14 @@ _BY_SECTION = {
         steps subdivisions time_steps track try_fix_nan unsupervised use_cuda_graph weights_reject_freq
         workspace_size_limit_MB
     """,
-    "convolutional": "angle assisted_excitation dot grad_centr reverse",
+    "convolutional": "angle assisted_excitation dot grad_centr reverse rotate stretch stretch_sway sway",
+    "crop": "angle exposure flip saturation shift",
     "dropout": "dropblock dropblock_size_abs dropblock_size_rel probability",
     "softmax": "noloss",
     "cost": "noobj ratio scale thresh type",
+    "contrastive": "classes cls_normalizer contrastive_neg_max max_delta temperature",
+    "detection": _DETECTION + " forced reorg",
+    "gaussian_yolo": _DETECTION,
     "region": _DETECTION,
     "yolo": _DETECTION,
 }

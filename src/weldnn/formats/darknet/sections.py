@@ -1,7 +1,9 @@
 """Each kind of section as graph operations."""
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,9 +11,11 @@ from weldnn.formats.darknet import ops
 from weldnn.formats.darknet.activations import NORMALIZATION_EPS
 from weldnn.formats.darknet.cfg import LARGEST, Section
 from weldnn.formats.darknet.network import Network
+from weldnn.formats.darknet.tree import TreeSoftmax, read_parents
 from weldnn.graph.core import Value
 from weldnn.graph.ops.shape import Repeat
-from weldnn.graph.types import FLOAT32, Array, require
+from weldnn.graph.types import FLOAT32, Array, Shape, require
+from weldnn.graph.window import Window
 
 Reader = Callable[[Network, Section], Value]
 READERS: dict[str, Reader] = {}
@@ -48,26 +52,95 @@ def _untransposed(kernel: Array) -> Array:
 
 @_section("conv")
 def convolutional(net: Network, s: Section) -> Value:
-    s.refuse("antialiasing", "bin_output", "binary", "coordconv", "rotate", "stretch", "stretch_sway", "sway", "xnor")
-    if s.text("share_index") is not None:
-        raise s.error("this option is not supported", "share_index")
+    s.refuse("binary", "coordconv")
     x = net.planes(net.previous())
     channels, filters = net.shape(x)[1], s.integer("filters", 1)
     size, groups, dilation = s.integer("size", 1), s.integer("groups", 1), s.integer("dilation", 1)
+    xnor, signs_only, blur, strides = s.flag("xnor"), s.flag("bin_output"), _antialiasing(s), _strides(s)
+    if xnor and (groups > 1 or dilation > 1 or blur or strides[0] != strides[1]):
+        raise s.error("this takes no groups, dilation, antialiasing or unequal strides", "xnor")
     if channels % groups or filters % groups:
         raise s.error(f"this does not divide both the {channels} input channels and the {filters} filters", "groups")
     padding = s.integer("padding", 0, least=0)
     padding, dilation = size // 2 if s.flag("pad") else padding, dilation if size > 1 else 1
     normalized = s.flag("batch_normalize") | s.flag("cbn")
 
-    bias = net.take("bias", (1, filters), x)
-    statistics = _statistics(net, filters, x) if normalized else []
-    kernel = net.take("kernel", (filters, channels // groups, size, size), x)
-    kernel = _untransposed(kernel) if s.flag("flipped") else kernel
+    kernel, bias, statistics = _filters(net, s, x, (filters, channels // groups, size, size), normalized)
     with net.layer(f"conv_{net.index}", "Convolution", [kernel] if normalized else [kernel, bias]) as blobs:
-        y = net.b.conv(x, blobs[0], stride=_strides(s), padding=padding * dilation, dilation=dilation, groups=groups)
+        if xnor:
+            y = _xnor(net, x, blobs[0], strides, padding)
+        else:
+            stride = 1 if blur else strides
+            y = net.b.conv(x, blobs[0], stride=stride, padding=padding * dilation, dilation=dilation, groups=groups)
         y = net.output(y if normalized else net.b.affine(y, None, blobs[1][0]))
-    return net.activate(_normalize(net, y, [*statistics, bias]) if normalized else y, "logistic")
+    y = _normalize(net, y, [*statistics, bias]) if normalized else y
+    if xnor and signs_only:  # Darknet drops the activation, since the next layer takes only signs.
+        s.text("activation")
+        return y
+    return _blurred(net, net.activate(y, "logistic"), blur, strides)
+
+
+def _filters(net: Network, s: Section, x: Value, shape: Shape, normalized: bool) -> tuple[Array, Array, list[Array]]:
+    """The kernel, the bias and the statistics: the next in the weights, or those of an earlier layer."""
+    flipped = s.flag("flipped")
+    if s.text("share_index") is None:
+        bias = net.take("bias", (1, shape[0]), x)
+        statistics = _statistics(net, shape[0], x) if normalized else []
+        kernel = net.take("kernel", shape, x)
+        found = _untransposed(kernel) if flipped else kernel, bias, statistics
+    else:
+        shared = net.convolutions.get(net.positions("share_index")[0])
+        if not shared or shared[0].shape != shape or bool(shared[2]) != normalized:
+            raise s.error(f"expected a convolution with filters {shape} and the same batch_normalize", "share_index")
+        found = shared
+    net.convolutions[net.index] = found
+    return found
+
+
+def _xnor(net: Network, x: Value, kernel: Array, strides: tuple[int, int], padding: int) -> Value:
+    """Signs times signs, scaled by each filter's mean magnitude. Padding is a 0 bit, so it counts as -1."""
+    b = net.b
+    signs = b.pad(b.cast(x > 0, FLOAT32) * 2 - 1, [(0, 0), (0, 0), *[(padding, padding)] * 2], value=-1)
+    y = b.conv(signs, np.where(kernel > 0, FLOAT32.type(1), FLOAT32.type(-1)), stride=strides)
+    return b.affine(y, np.abs(kernel).mean((1, 2, 3)), None)
+
+
+def _antialiasing(s: Section) -> int:
+    """The size of the blur that takes over the layer's stride, or 0."""
+    return {0: 0, 2: 2}.get(s.integer("antialiasing", 0, least=0), 3)
+
+
+def _blurred(net: Network, x: Value, size: int, strides: tuple[int, int]) -> Value:
+    if not size:
+        return x
+    taps, channels = np.array([1, 2, 1] if size == 3 else [2, 2]) / 4, net.shape(x)[1]
+    with net.layer(f"blur_{net.index}", "Convolution"):
+        kernel = np.tile(np.outer(taps, taps), (channels, 1, 1, 1))
+        return net.output(net.b.conv(x, kernel, stride=strides, padding=size - 2, groups=channels))
+
+
+@_section()
+def local(net: Network, s: Section) -> Value:
+    x, filters, size = net.planes(net.previous()), s.integer("filters", 1), s.integer("size", 1)
+    padding, (_, channels, *plane) = s.integer("pad", 0, least=0), net.shape(x)
+    if padding and size != 2 * padding + 1:  # Darknet pads by this number, yet keeps the map's size.
+        raise s.error(f"this suits only size={2 * padding + 1}", "pad")
+    window = Window.of((size, size), s.integer("stride", 1), padding).resolve(tuple(plane))
+    places = window.output(tuple(plane))
+    bias = net.take("bias", (filters, *places), x)
+    kernel = net.take("kernel", (math.prod(places) * filters, channels * size * size), x)
+    with net.layer(f"local_{net.index}", "Local", [kernel, bias]) as blobs:
+        y = net.b.apply(ops.LocallyConnected(window), x, blobs[0].reshape(*places, filters, -1))
+        y = net.output(y + blobs[1])
+    return net.activate(y, "logistic")
+
+
+@_section()
+def crop(net: Network, s: Section) -> Value:
+    size = s.integer("crop_height", 1), s.integer("crop_width", 1)
+    with net.layer(f"crop_{net.index}", "Crop"):
+        y = net.b.apply(ops.CentreCrop(size), net.planes(net.previous()))
+        return net.output(y if s.flag("noadjust") else y * 2 - 1)
 
 
 @_section("conn")
@@ -96,21 +169,33 @@ def activation(net: Network, s: Section) -> Value:
     return net.activate(dropout(net, s), "linear")
 
 
-def _pool(net: Network, s: Section, prefix: str, pool: Callable[..., Value]) -> Value:
+def _pool(net: Network, s: Section, prefix: str, pool: Callable[..., Value], blur: int = 0) -> Value:
     size = s.integer("size", s.integer("stride", 1))
     padding = s.integer("padding", size - 1, least=0)
     sides = padding // 2, padding - padding // 2
     if sides[1] >= size:
         raise s.error(f"this leaves windows of size {size} that hold only padding", "padding")
     with net.layer(f"{prefix}_{net.index}", "Pooling"):
-        return net.output(pool(net.planes(net.previous()), size, stride=_strides(s), padding=[sides]))
+        y = net.output(pool(net.planes(net.previous()), size, stride=1 if blur else _strides(s), padding=[sides]))
+    return _blurred(net, y, blur, _strides(s))
 
 
 @_section("max")
 def maxpool(net: Network, s: Section) -> Value:
-    s.refuse("antialiasing", "maxpool_depth", "maxpool_zero_nonmax")
-    s.integer("out_channels", 1)  # It has an effect only with maxpool_depth.
-    return _pool(net, s, "pool", net.b.max_pool)
+    s.refuse("maxpool_zero_nonmax")
+    kept = s.integer("out_channels", 1)
+    if not s.flag("maxpool_depth"):
+        return _pool(net, s, "pool", net.b.max_pool, _antialiasing(s))
+    s.refuse("antialiasing")
+    s.asked.update(("size", "stride", "stride_x", "stride_y", "padding"))  # Across channels there is no window.
+    x = net.planes(net.previous())
+    channels = net.shape(x)[1]
+    if channels % kept:
+        raise s.error(f"this does not divide {channels} channels", "out_channels")
+    with net.layer(f"pool_{net.index}", "Pooling"):
+        if kept == 1:
+            return net.output(net.b.reduce(x, "max", [1]))
+        return net.output(functools.reduce(functools.partial(net.b.map, "max"), net.b.split(x, channels // kept)))
 
 
 @_section("local_avg")
@@ -217,15 +302,20 @@ def reorg(net: Network, s: Section) -> Value:
 
 @_section("soft")
 def softmax(net: Network, s: Section) -> Value:
-    s.refuse("tree")
     groups, temperature, spatial = s.integer("groups", 1), s.number("temperature", 1), s.flag("spatial")
     if temperature <= 0:
         raise s.error("the temperature must be positive", "temperature")
     with net.layer(f"softmax_{net.index}", "Softmax"):
         x = net.previous()
         if spatial:
+            s.refuse("tree")
             return net.output(net.b.softmax(x, 1))
-        return net.output(net.b.apply(ops.GroupSoftmax(groups), x if temperature == 1 else x / temperature))
+        x = x if temperature == 1 else x / temperature
+        if s.text("tree") is None:
+            return net.output(net.b.apply(ops.GroupSoftmax(groups), x))
+        parents = read_parents(s, math.prod(net.shape(x)))
+        net.b.name(net.b.apply(TreeSoftmax(parents, absolute=True), x), f"softmax_{net.index}/absolute")
+        return net.output(net.b.apply(TreeSoftmax(parents), x))
 
 
 @_section()
@@ -239,6 +329,14 @@ def cost(net: Network, s: Section) -> Value:
     return dropout(net, s)
 
 
+@_section()
+def contrastive(net: Network, s: Section) -> Value:
+    """A loss. Beside a detector, the embeddings that it reads are there for those who name them."""
+    if s.integer("yolo_layer", 0, least=-LARGEST):
+        net.leave_out()
+    return dropout(net, s)
+
+
 def _anchors(s: Section) -> Array:
     count, anchors = s.integer("num", 1), s.numbers("anchors")
     if len(anchors) < 2 * count or len(anchors) % 2:
@@ -246,7 +344,10 @@ def _anchors(s: Section) -> Array:
     return np.array(anchors[: 2 * count], FLOAT32).reshape(count, 2)
 
 
-def _decode(net: Network, s: Section, name: str, anchors: Array, picture: Value | None, **settings: Any) -> Value:
+def _decode(
+    net: Network, s: Section, name: str, anchors: Array, picture: Value | None, op: ops.DecodeBoxes, extra: int = 5
+) -> Value:
+    """`op` gets the anchors here. `extra` is the number of channels that an anchor has beside its classes."""
     overlap = s.number("nms_threshold", 0.4 if s.kind == "region" else 0)
     if overlap < 0:
         raise s.error("the threshold must not be negative", "nms_threshold")
@@ -254,38 +355,70 @@ def _decode(net: Network, s: Section, name: str, anchors: Array, picture: Value 
         head = net.output(net.b.transpose(net.planes(net.previous()), (0, 2, 3, 1)))
     classes, channels = s.integer("classes", 20, least=0), net.shape(head)[3]
     require(
-        channels == len(anchors) * (5 + classes),
-        f"{len(anchors)} anchors and classes={classes} need filters={len(anchors) * (5 + classes)} "
+        channels == len(anchors) * (extra + classes),
+        f"{len(anchors)} anchors and classes={classes} need filters={len(anchors) * (extra + classes)} "
         f"in the layer before, which has {channels}",
     )
     with net.layer(name, "Region", [anchors.reshape(1, -1)], stored=False) as (flat,):
         pairs = tuple((width, height) for width, height in flat.reshape(-1, 2).tolist())
-        rows = net.output(net.b.apply(ops.DecodeBoxes(pairs, **settings), head, picture))
+        rows = net.output(net.b.apply(replace(op, anchors=pairs), head, picture))
         if overlap:  # OpenCV's layer goes on to suppress boxes, and Darknet's does not. Only `dnn` asks for this.
             net.layers[-1].outputs = (f"{name}/nms",)
             net.b.name(net.b.apply(ops.SuppressScores(overlap), rows), f"{name}/nms")
         return rows
 
 
-@_section()
-def yolo(net: Network, s: Section) -> Value:
+def _masked_anchors(s: Section) -> Array:
     anchors = _anchors(s)
     mask = s.integers("mask", range(len(anchors)), least=0)
     if max(mask) >= len(anchors):
         raise s.error(f"there are only anchors 0 to {len(anchors) - 1}", "mask")
-    threshold, scale, new = s.number("thresh", 0.2), s.number("scale_x_y", 1), s.flag("new_coords")
-    name = f"yolo_{net.index}"
-    return _decode(net, s, name, anchors[mask], net.picture, threshold=threshold, scale_xy=scale, new_coords=new)
+    return anchors[mask]
+
+
+@_section()
+def yolo(net: Network, s: Section) -> Value:
+    anchors = _masked_anchors(s)
+    op = ops.DecodeBoxes((), s.number("thresh", 0.2), s.number("scale_x_y", 1), s.flag("new_coords"))
+    return _decode(net, s, f"yolo_{net.index}", anchors, net.picture, op)
+
+
+@_section("Gaussian_yolo")
+def gaussian_yolo(net: Network, s: Section) -> Value:
+    anchors, points = _masked_anchors(s), {"center": 0.0, "left_top": 0.5, "right_bottom": -0.5}
+    to_centre = points[s.choice("yolo_point", "center", points)]
+    op = ops.DecodeGaussianBoxes((), s.number("thresh", 0.2), s.number("scale_x_y", 1), to_centre=to_centre)
+    return _decode(net, s, f"yolo_{net.index}", anchors, net.picture, op, extra=9)
+
+
+def _detection_name(net: Network, s: Section, coords: int) -> str:
+    if s.integer("coords", coords) != 4:
+        raise s.error("only boxes of 4 coordinates are supported", "coords")
+    taken = any(layer.name == "detection_out" for layer in net.layers)
+    return f"detection_out_{net.index}" if taken else "detection_out"
 
 
 @_section()
 def region(net: Network, s: Section) -> Value:
-    s.refuse("background", "tree")
-    if s.integer("coords", 4) != 4:
-        raise s.error("only boxes of 4 coordinates are supported", "coords")
-    threshold, least = s.number("thresh", 0.001), 0.5 if s.integer("classfix", 0, least=-1) == -1 else 0.0
-    taken = any(layer.name == "detection_out" for layer in net.layers)
-    name = f"detection_out_{net.index}" if taken else "detection_out"
-    return _decode(
-        net, s, name, _anchors(s), None, threshold=threshold, softmax=s.flag("softmax"), least_objectness=least
+    s.refuse("background")
+    name, threshold, softmax = _detection_name(net, s, 4), s.number("thresh", 0.001), s.flag("softmax")
+    least = 0.5 if s.integer("classfix", 0, least=-1) == -1 else 0.0
+    op = ops.DecodeBoxes((), threshold, softmax=softmax, least_objectness=least)
+    if s.text("tree") is not None:
+        op = ops.DecodeTreeBoxes(
+            (), threshold, least_objectness=least, parents=read_parents(s, s.integer("classes", 20))
+        )
+    return _decode(net, s, name, _anchors(s), None, op)
+
+
+@_section()
+def detection(net: Network, s: Section) -> Value:
+    name, x = _detection_name(net, s, 1), net.planes(net.previous())
+    side, count, classes = s.integer("side", 7), s.integer("num", 1), s.integer("classes", 1)
+    needed, found = side * side * (5 * count + classes), math.prod(net.shape(x))
+    require(found == needed, f"side={side}, num={count} and classes={classes} need {needed} values, not {found}")
+    op = ops.DecodeGridBoxes(
+        (), s.number("thresh", 0.001), softmax=s.flag("softmax"), grid=(side, count, classes), squares=s.flag("sqrt")
     )
+    with net.layer(name, "Region"):
+        return net.output(net.b.apply(op, x))

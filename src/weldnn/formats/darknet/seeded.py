@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from weldnn.formats.darknet.ops import Gate, Residual
+from weldnn.formats.darknet.ops import Gate, LocallyConnected, Residual
 from weldnn.formats.darknet.weights import Request, Weights
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv, Linear
@@ -71,7 +71,7 @@ class SeededWeights(Weights):
             return self._random.random(_SAMPLE)  # A picture scaled to 0..1.
         inputs = [self._samples[x] for x in value.node.inputs if x]
         match op := value.node.op:
-            case Conv() | Linear():
+            case Conv() | Linear() | LocallyConnected():
                 return self._random.normal(0, self._sizes.get(value.node.inputs[0], 1), _SAMPLE)
             case Literal():
                 return np.full(_SAMPLE, op.value)
