@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from weldnn.errors import WeldnnError
+from weldnn.urls import without_secrets
 
 EXPECTED = (WeldnnError, OSError, MemoryError)
 """Faults that are not weldnn's own. They get a message; anything else is a bug, and keeps its traceback."""
@@ -31,7 +32,7 @@ _OPTIONS = {
 
 
 def note(message: str) -> None:
-    print(f"weldnn: {message}", file=sys.stderr, flush=True)
+    print(f"weldnn: {without_secrets(message)}", file=sys.stderr, flush=True)
 
 
 def describe(error: BaseException) -> str:

@@ -20,9 +20,9 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Report:
-    """Its clock starts when it is made, or else at the time that `began` is given."""
+    """Its clock starts when it is made, or else at the time that `began` is given. Live input has None for `files`."""
 
-    def __init__(self, files: int, as_json: bool, journal: Journal | None) -> None:
+    def __init__(self, files: int | None, as_json: bool, journal: Journal | None) -> None:
         self._files, self._journal = files, journal
         self._printed = _json if as_json else None if journal else _lines
         self._start = time.monotonic()
@@ -34,6 +34,7 @@ class Report:
         """Writes them all, and says whether none was a fault."""
         journal, printed, name = self._journal, self._printed, None
         files = pictures = faults = 0
+        dropped = dict[str, int]()
         with progress(self._files) as show:
             out, due = sys.stdout, 0.0
             with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices there.
@@ -49,24 +50,31 @@ class Report:
                         pictures += 1
                     if record["input"] != name:
                         name, files = record["input"], files + 1
+                    if "dropped" in record:
+                        dropped[record["input"]] = record["dropped"]
                     if (now := time.monotonic()) > due:
-                        due = now + _SECONDS_BETWEEN_FLUSHES
+                        due = now + _SECONDS_BETWEEN_FLUSHES if self._files else 0
                         if journal:
                             journal.flush()
                         out.flush()
-                        show(files - ("frame" in record), f"file {files} of {self._files}, {pictures:,} pictures")
+                        where = f"file {files} of {self._files}" if self._files else "live"
+                        show(files - ("frame" in record), f"{where}, {pictures:,} pictures{_dropped(dropped)}")
             out.flush()
         if journal:
             journal.finish()
         seconds = time.monotonic() - self._start
         earlier = f", after {journal.earlier:,} in the interrupted job" if journal and journal.resumed else ""
-        counts = f"{display.count(pictures, 'picture')}{earlier}, {display.count(faults, 'fault')}"
+        counts = f"{display.count(pictures, 'picture')}{_dropped(dropped)}{earlier}, {display.count(faults, 'fault')}"
         display.note(f"{counts}, {seconds:.2f} s, {pictures / seconds:,.1f} pictures/s")
         return not faults
 
 
+def _dropped(counts: dict[str, int]) -> str:
+    return f", {sum(counts.values()):,} dropped" if counts else ""
+
+
 @contextlib.contextmanager
-def progress(files: int) -> Iterator[Callable[[int, str], None]]:
+def progress(files: int | None) -> Iterator[Callable[[int, str], None]]:
     """A bar on a terminal, and else a line now and then."""
     columns = BarColumn(), "{task.description}", TimeElapsedColumn()
     console = Console(stderr=True, soft_wrap=True)

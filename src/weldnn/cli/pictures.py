@@ -1,9 +1,12 @@
-"""`weldnn run` on photos, folders and videos."""
+"""`weldnn run` on photos, folders, videos and live input."""
 
 import contextlib
 import functools
 import gc
 import re
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,13 @@ from weldnn.cli import display, picture_options
 from weldnn.cli.picture_results import Report
 from weldnn.cli.resuming import journalled, remaining, settings_of
 from weldnn.errors import InputError
+from weldnn.files import remove_partials
 from weldnn.graph.ops.preprocessing import stated
-from weldnn.jobs.files import find, protect, without_copies
+from weldnn.jobs.files import find, of_feeds, protect, without_copies
+from weldnn.jobs.live import Feed, is_live
 from weldnn.jobs.ray import run_on_ray
 from weldnn.jobs.results import check_results
-from weldnn.jobs.run import run
+from weldnn.jobs.run import run, run_live
 from weldnn.pictures.model import Model
 from weldnn.pictures.pipeline import Pipeline, runner_of
 from weldnn.pictures.tasks import TASKS, task_of
@@ -31,7 +36,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 def run_pictures(
     path: Path,
     weights: str | None,
-    inputs: list[Path],
+    names: list[str],
     output: Path | None,
     as_json: bool,
     loading: dict[str, Any],
@@ -45,6 +50,9 @@ def run_pictures(
         check_results(results)
     elif resume:
         raise InputError("--resume needs the --results of the job that it goes on with")
+    if any(map(is_live, names)):
+        return _run_live(path, weights, names, output, as_json, loading, given)
+    inputs = list(map(Path, names))
     files = find(inputs, output)
     photos = None if any(file.is_video for file in files) else len(files)
     model, task, settings = chosen(path, weights, loading, given, photos)
@@ -82,6 +90,60 @@ def run_pictures(
                 if not journal:
                     display.note("interrupted; a job that has --results can go on with --resume")
                 raise
+
+
+def _run_live(
+    path: Path,
+    weights: str | None,
+    names: list[str],
+    output: Path | None,
+    as_json: bool,
+    loading: dict[str, Any],
+    given: dict[str, Any],
+) -> bool:
+    feeds = [Feed(name) for name in dict.fromkeys(names) if is_live(name)]
+    if other := next((name for name in names if not is_live(name)), None):
+        raise InputError(f"{other} is a file and {feeds[0].name} is live: run them apart")
+    if not given.keys().isdisjoint(picture_options.RAY):
+        raise InputError(f"Ray shares out files, and {feeds[0].name} is live")
+    files = of_feeds([feed.name for feed in feeds], output)
+    if twice := next((file.path for file in files if files.count(file) > 1), None):
+        raise InputError(f"two inputs are both {twice}, so their records could not be told apart")
+    results = Path(given["results"]) if "results" in given else None
+    protect(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
+    model, task, settings = chosen(path, weights, loading, given, len(feeds))
+    with contextlib.ExitStack() as stack:
+        journal = None
+        if results:
+            job = settings_of(path, model, weights, [], output, loading, given)
+            job["the live input"] = " ".join(sorted(feed.name for feed in feeds))
+            journal = stack.enter_context(journalled(results, job, [], "resume" in given))
+            journal.keep_all()
+            if journal.resumed:
+                remove_partials(file.copy for file in files if file.copy)
+        pipeline = stack.enter_context(TASKS[task](model, **settings))
+        note_assumptions(model, pipeline, task, given)
+        records = run_live(pipeline, dict(zip(feeds, files, strict=True)), stack.enter_context(_until_stopped()))
+        return Report(None, as_json, journal).take(stack.enter_context(contextlib.closing(records)))
+
+
+@contextlib.contextmanager
+def _until_stopped() -> Iterator[Callable[[], bool]]:
+    """Live input has no other end, so a signal ends it between two frames, as a success. A second one is as ever."""
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    stopping = threading.Event()
+
+    def stop(*_: object) -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        stopping.set()
+
+    for number in usual:
+        signal.signal(number, stop)
+    try:
+        yield stopping.is_set
+    finally:
+        stop()
 
 
 def chosen(

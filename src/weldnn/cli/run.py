@@ -21,11 +21,11 @@ _STATISTICS: dict[str, Callable[[Array], Any]] = {"min": np.min, "mean": np.mean
 def run(
     context: typer.Context,
     model: options.Model,
-    inputs: Annotated[
-        list[Path],
+    names: Annotated[
+        list[str],
         typer.Argument(
             metavar="INPUT",
-            help="Photos, videos and folders of them; or arrays, in .npy files or .npz files by input name.",
+            help="Photos, videos and folders of them; cameras (0) and streams (rtsp://...); or .npy and .npz arrays.",
             show_default=False,
         ),
     ],
@@ -69,10 +69,11 @@ def run(
     ray_address: pictures.RayAddress = None,
     workers: pictures.Workers = None,
 ) -> None:
-    """Run a model on photos, folders, videos or arrays."""
+    """Run a model on photos, folders, videos, live input or arrays."""
     loading: dict[str, Any] = {"device": device, "precision": precision, "outputs": tensor or None, "tune": tune}
     loading["keep_fp32"] = keep_fp32 or ()
     given = {name: context.params[name] for name in pictures.NAMES if context.params[name] is not None}
+    inputs = list(map(Path, names))
     kinds = {_holds_arrays(path): path for path in inputs}
     if len(kinds) > 1:
         raise InputError(f"{kinds[True]} holds arrays and {kinds[False]} does not: run them apart")
@@ -85,7 +86,7 @@ def run(
             raise InputError("for pictures, give --size and --batch in place of --shape")
         from weldnn.cli.pictures import run_pictures  # Late, so that the other commands start without Pillow.
 
-        good = run_pictures(model, weights, inputs, output, as_json, loading, given)
+        good = run_pictures(model, weights, names, output, as_json, loading, given)
     if not good:
         raise typer.Exit(1)
 

@@ -1,6 +1,7 @@
 """A job's files, and where their annotated copies go."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from weldnn.errors import InputError
 from weldnn.files import check_targets
 from weldnn.jobs import video
+from weldnn.urls import is_url, without_secrets
 
 _VIDEOS = tuple(video.SUFFIXES)
 _WRITTEN_AS_IS = ".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".mp4"
@@ -45,7 +47,7 @@ class File(NamedTuple):
 
 def find(inputs: Iterable[str | os.PathLike[str]], output: Path | None = None) -> list[File]:
     """Files as they are named, and the photos and videos under folders. Annotated copies keep the subfolders."""
-    given = [str(Path(one)) for one in inputs]
+    given = [_path(one) for one in inputs]
     under = _under([one for one in given if os.path.isdir(one)])
     files: list[File] = []
     for one in dict.fromkeys(given):
@@ -61,6 +63,18 @@ def find(inputs: Iterable[str | os.PathLike[str]], output: Path | None = None) -
     for file in files:
         once.setdefault(file.path.removeprefix(here), file)
     return list(once.values())
+
+
+def _path(name: str | os.PathLike[str]) -> str:
+    if is_url(str(name)):
+        raise InputError(f"{without_secrets(str(name))} is a URL, and not a file or a folder")
+    return str(Path(name))
+
+
+def of_feeds(names: list[str], output: Path | None) -> list[File]:
+    """A live input's annotated video is named after its address."""
+    stems = (re.sub(r"[^\w.]+", "-", re.sub(r"^\w+://|^/dev/", "", name)).strip("-.")[:120] for name in names)
+    return list(map(File, names, (str(output / f"{stem}.mp4") if output else None for stem in stems)))
 
 
 def _prefix(folder: str) -> str:

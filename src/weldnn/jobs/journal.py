@@ -78,6 +78,14 @@ class Journal:
         remove_partials(target for file in left for target in file.written)
         return left, len(spans)
 
+    def keep_all(self) -> None:
+        """Live input cannot run again, so every whole record stays."""
+        if self.resumed:
+            with self._writing():
+                spans = self._spans(finished=False).values()
+            self.earlier = sum(count for _, _, count in spans)
+            self._kept = [(0, max((end for _, end, _ in spans), default=0), self.earlier)]
+
     def add(self, record: Record) -> None:
         try:
             (self._file or self._open()).write(json_line(record))

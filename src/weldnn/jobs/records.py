@@ -57,6 +57,8 @@ def table(records: list[Record]) -> Any:
     columns = {
         "input": pa.string(),
         "frame": pa.int64(),
+        "time": pa.float64(),
+        "dropped": pa.int64(),
         "width": pa.int32(),
         "height": pa.int32(),
         "device": pa.string(),

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import pickle
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +21,7 @@ from weldnn.graph.ops.preprocessing import SHOWN, SPANS
 from weldnn.jobs import video
 from weldnn.jobs.drawing import annotate
 from weldnn.jobs.files import File
+from weldnn.jobs.live import Feed, newest
 from weldnn.jobs.reading import read_ahead
 from weldnn.jobs.records import Record, describe, text
 from weldnn.jobs.threads import ahead, in_threads, merged
@@ -220,3 +221,28 @@ def _draw_video(pipeline: Pipeline[Any], file: File) -> Iterator[Record]:
             yield from in_threads(draw, (frame for frame in frames if frame.item is not None), 1, 2)
     except InputError as error:
         yield _fault(_Frame(file, None), error)
+
+
+def run_live(
+    pipeline: Pipeline[Any], files: Mapping[Feed, File], stopped: Callable[[], bool]
+) -> Generator[Record, None, None]:
+    """The feeds' newest frames share a batch. Nothing is queued behind it, since a frame would age there."""
+    runner, writers = runner_of(pipeline), dict[Feed, video.Writer]()
+    with contextlib.ExitStack() as stack:
+        stack.callback((videos := contextlib.ExitStack()).close)  # They cannot be made again, so a fault keeps them.
+        for turn in stack.enter_context(contextlib.closing(newest(list(files), stopped))):
+            frames = []
+            for feed, new in turn:
+                if isinstance(new, InputError):
+                    yield _fault(_Frame(files[feed], None), new)
+                else:
+                    frames.append((feed, new.dropped, _Frame(files[feed], new.pixels, new.number, new.time)))
+            if group := [frame for *_, frame in frames]:
+                _started(pipeline, group, runner.place([frame.item for frame in group], steady=True))()
+            for feed, dropped, frame in frames:
+                yield frame.record | {"time": round(frame.time, 4), "dropped": dropped}
+                if (target := frame.file.target) and frame.result is not None:
+                    if feed not in writers:
+                        writers[feed] = video.Writer(videos.enter_context(writing_results(target)), feed.reader, True)
+                        videos.callback(writers[feed].close)
+                    writers[feed].write(np.asarray(annotate(frame.item, frame.result)), frame.time)

@@ -28,7 +28,7 @@ _HDR_TRANSFERS = 16, 18
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 
 
-def _av(path: str | Path) -> Any:
+def pyav(path: str | Path) -> Any:
     try:
         import av
     except ImportError:
@@ -103,48 +103,57 @@ class Reader:
     def __init__(self, path: str | Path, gpu: Any = None) -> None:
         """A GPU decodes the video if it can, and its frames then stay there."""
         self.path, self.rate, self._gpu = path, Fraction(25), gpu
+        self._converter: Any = None
 
     def __iter__(self) -> Iterator[tuple[Array | GpuFrame, float]]:
         """RGB arrays or frames on the GPU, as a player shows them."""
-        av = _av(self.path)
-        converter = av.video.reformatter.VideoReformatter()
         for frame, time in self.frames():
-            if frame.format.name == "cuda":
-                yield GpuFrame(self._view(frame), frame), time
-                continue
-            height, width = self.display.stretched(frame.height, frame.width)
-            if frame.colorspace == _UNSPECIFIED:
-                frame.colorspace = self.display.matrix
-            try:
-                rgb = converter.reformat(frame, width, height, "rgb24")
-            except av.FFmpegError as error:
-                raise InputError(f"{self.path}: cannot convert the video's frames to RGB: {error.strerror}") from None
-            yield self.display.upright(rgb.to_ndarray()), time
+            yield GpuFrame(self._view(frame), frame) if frame.format.name == "cuda" else self.rgb(frame), time
+
+    def rgb(self, frame: Any) -> Array:
+        av = pyav(self.path)
+        self._converter = self._converter or av.video.reformatter.VideoReformatter()
+        height, width = self.display.stretched(frame.height, frame.width)
+        if frame.colorspace == _UNSPECIFIED:
+            frame.colorspace = self.display.matrix
+        try:
+            rgb = self._converter.reformat(frame, width, height, "rgb24")
+        except av.FFmpegError as error:
+            raise InputError(f"{self.path}: cannot convert the video's frames to RGB: {error.strerror}") from None
+        return self.display.upright(rgb.to_ndarray())
 
     def frames(self) -> Iterator[tuple[Any, float]]:
         """PyAV's frames, as they are stored."""
-        av, count = _av(self.path), 0
+        av = pyav(self.path)
         try:
-            with self._open(av) as container:
-                if not container.streams.video:
-                    raise InputError(f"{self.path}: the file holds no video")
-                stream = container.streams.video[0]
-                stream.thread_type = "AUTO"
-                if self._gpu:  # Each thread takes one of the decoder's few surfaces.
-                    stream.thread_count = _GPU_THREADS
-                self.rate = stream.guessed_rate or self.rate
-                damaged, packets, end = False, 0, 0.0
-                for packet in container.demux(stream):
-                    damaged, packets = damaged or packet.is_corrupt, packets + (packet.size > 0)
-                    for frame in packet.decode():
-                        time = float(count / self.rate) if frame.time is None else frame.time
-                        damaged, end = damaged or frame.is_corrupt, max(end, time + self._lasts(frame))
-                        if not count:
-                            self.display = display_of(stream, frame, self.path)
-                        yield frame, time
-                        count += 1
-                if damaged or not count or self._ends_early(container, stream, packets, end):
-                    raise InputError(f"{self.path}: the video is cut off or damaged; {count} frames were read")
+            container = self._open(av)
+        except (av.FFmpegError, OSError) as error:
+            raise InputError(f"{self.path}: cannot read the video: {error.strerror}") from None
+        with container:
+            if not container.streams.video:
+                raise InputError(f"{self.path}: the file holds no video")
+            yield from self.frames_of(container)
+
+    def frames_of(self, container: Any) -> Iterator[tuple[Any, float]]:
+        av, count = pyav(self.path), 0
+        try:
+            stream = container.streams.video[0]
+            stream.thread_type = "AUTO"
+            if self._gpu:  # Each thread takes one of the decoder's few surfaces.
+                stream.thread_count = _GPU_THREADS
+            self.rate = stream.guessed_rate or self.rate
+            damaged, packets, end = False, 0, 0.0
+            for packet in container.demux(stream):
+                damaged, packets = damaged or packet.is_corrupt, packets + (packet.size > 0)
+                for frame in packet.decode():
+                    time = float(count / self.rate) if frame.time is None else frame.time
+                    damaged, end = damaged or frame.is_corrupt, max(end, time + self._lasts(frame))
+                    if not count:
+                        self.display = display_of(stream, frame, self.path)
+                    yield frame, time
+                    count += 1
+            if damaged or not count or self._ends_early(container, stream, packets, end):
+                raise InputError(f"{self.path}: the video is cut off or damaged; {count} frames were read")
         except (av.FFmpegError, OSError) as error:
             what = f"the video is cut off or damaged; {count} frames were read" if count else "cannot read the video"
             raise InputError(f"{self.path}: {what}: {error.strerror}") from None
@@ -196,8 +205,10 @@ class Reader:
 class Writer:
     """H.264 in MP4, with the frames at their own times and tagged colours. The file is made at the first frame."""
 
-    def __init__(self, path: Path, source: Reader) -> None:
-        self._path, self._source, self._av = path, source, _av(source.path)
+    def __init__(self, path: Path, source: Reader, endless: bool = False) -> None:
+        """An endless video is written in fragments, since the index of a whole one grows in memory."""
+        self._path, self._source, self._av = path, source, pyav(source.path)
+        self._options = {"movflags": "frag_keyframe+delay_moov"} if endless else {}
         self._container: Any = None
         self._start, self._last = 0.0, -1
         self._converter = self._av.video.reformatter.VideoReformatter()
@@ -220,7 +231,7 @@ class Writer:
                 self._container.mux(self._stream.encode())
 
     def _open(self, height: int, width: int, time: float) -> None:
-        container = self._av.open(str(self._path.absolute()), "w", format="mp4")
+        container = self._av.open(str(self._path.absolute()), "w", format="mp4", container_options=self._options)
         self._stream = stream = container.add_stream("h264", self._source.rate, options={"preset": "veryfast"})
         stream.height, stream.width, stream.codec_context.time_base = height, width, _TICK
         stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"

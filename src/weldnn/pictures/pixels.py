@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
+from weldnn.urls import is_url, without_secrets
 
 Encoded = bytes | bytearray | memoryview
 Picture = Array | Image.Image | str | os.PathLike[str] | Encoded
@@ -28,6 +29,8 @@ def pixels(picture: Any, name: str | None = None) -> Array:
         return _of_array(picture)
     if isinstance(picture, Image.Image | Encoded):
         return _decoded(picture, name or getattr(picture, "filename", "") or "the picture")
+    if isinstance(picture, str) and is_url(picture):
+        raise InputError(f"{without_secrets(picture)} is a URL: weldnn.vision.live gives a stream's frames")
     if isinstance(picture, str | os.PathLike):
         return _decoded(picture, name or os.fspath(picture))
     raise InputError(f"a picture is a uint8 array, a PIL image, a path or a file's bytes, not {type(picture).__name__}")
