@@ -279,7 +279,7 @@ model = cv2.dnn_DetectionModel(cv2.dnn.readNetFromDarknet(*sys.argv[2:]))
 model.setPreferableTarget(cv2.dnn.DNN_TARGET_CPU)
 model.setInputParams(1 / 255, (320, 320), swapRB=True)
 print(model.detect(cv2.UMat(cv2.imread(sys.argv[1])), 0.5, 0.45)[0].tolist())
-for call in cv2.dnn.readNetFromCaffe, cv2.dnn.readNetFromTFLite, cv2.dnn_TextDetectionModel_DB, model.detect:
+for call in cv2.dnn.readNetFromCaffe, cv2.dnn.readNetFromTorch, cv2.dnn.Net_readFromModelOptimizer, model.detect:
     try:
         call("missing.file")
     except cv2.error as error:

@@ -11,16 +11,23 @@ from weldnn.dnn._blobs import (
 )
 from weldnn.dnn._constants import *  # noqa: F403
 from weldnn.dnn._custom import registerLayer, unregisterLayer
+from weldnn.dnn._faces import FaceDetectorYN, FaceRecognizerSF
 from weldnn.dnn._models import ClassificationModel, DetectionModel, KeypointsModel, Model, SegmentationModel
 from weldnn.dnn._net import Layer, Net
 from weldnn.dnn._nms import NMSBoxes, NMSBoxesBatched
 from weldnn.dnn._patch import patch
 from weldnn.dnn._readers import readNet, readNetFromCaffe, readNetFromDarknet, readNetFromONNX
+from weldnn.dnn._superres import DnnSuperResImpl
 from weldnn.dnn._targets import getAvailableTargets
+from weldnn.dnn._text_detection import TextDetectionModel, TextDetectionModel_DB, TextDetectionModel_EAST
+from weldnn.dnn._text_recognition import TextRecognitionModel
 
 __all__ = [
     "ClassificationModel",
     "DetectionModel",
+    "DnnSuperResImpl",
+    "FaceDetectorYN",
+    "FaceRecognizerSF",
     "Image2BlobParams",
     "KeypointsModel",
     "Layer",
@@ -29,6 +36,10 @@ __all__ = [
     "NMSBoxesBatched",
     "Net",
     "SegmentationModel",
+    "TextDetectionModel",
+    "TextDetectionModel_DB",
+    "TextDetectionModel_EAST",
+    "TextRecognitionModel",
     "blobFromImage",
     "blobFromImageWithParams",
     "blobFromImages",

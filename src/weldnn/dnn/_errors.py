@@ -1,9 +1,10 @@
 """Errors that both `except weldnn.WeldnnError` and `except cv2.error` catch."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from weldnn.errors import InputError, WeldnnError, joined
 
@@ -41,3 +42,11 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
             raise for_opencv(error) from None
 
     return entry
+
+
+def opencv(purpose: str) -> Any:
+    """For the few parts that use its functions on pictures and contours."""
+    try:
+        return importlib.import_module("cv2")
+    except ImportError as error:
+        raise WeldnnError(f"{purpose} needs OpenCV ({error}): install opencv-python-headless") from None

@@ -10,7 +10,7 @@ from weldnn.dnn._arguments import as_array, as_number, as_scalar, vector
 from weldnn.dnn._catalog import INPUT_LAYER, Catalog
 from weldnn.dnn._errors import not_offered, public
 from weldnn.dnn._runner import Runner
-from weldnn.dnn._targets import check_backend, device_and_precision
+from weldnn.dnn._targets import check_backend, device_and_precision, on_chosen_gpu
 from weldnn.errors import InputError
 from weldnn.graph.core import suggestion
 from weldnn.graph.types import Array
@@ -218,7 +218,7 @@ class Net(Partial):
             raise InputError(f"input {missing!r} is not set: call setInput before forward")
         if self._runner is None or self._runner.graph is not graph:
             self._release()
-            self._runner = Runner(graph, *self._place)
+            self._runner = Runner(graph, on_chosen_gpu(self._place[0]), self._place[1])
         results = self._runner.run(tuple(dict.fromkeys(tensors)), self._feeds)
         results = {name: _as_blob(array, name) for name, array in results.items()}
         arrays = [results[name].copy() if name in tensors[:i] else results[name] for i, name in enumerate(tensors)]

@@ -6,8 +6,8 @@ import numpy as np
 
 from weldnn.dnn import _constants as constants
 from weldnn.dnn._arguments import vector
-from weldnn.dnn._errors import not_offered
-from weldnn.errors import DeviceError
+from weldnn.dnn._errors import not_offered, public
+from weldnn.errors import DeviceError, InputError
 
 _BACKENDS = constants.DNN_BACKEND_DEFAULT, constants.DNN_BACKEND_OPENCV, constants.DNN_BACKEND_CUDA
 _TARGETS = {
@@ -18,15 +18,43 @@ _TARGETS = {
 }
 
 
+_chosen = 0
+"""The GPU that `setDevice` has picked."""
+
+
 def _name(prefix: str, value: Any) -> str:
     names = [name for name, number in vars(constants).items() if name.startswith(prefix) and number == value]
     return names[0] if names else f"a {prefix} of {value!r}"
 
 
-def _require_gpu() -> None:
+def _require_gpu(index: int | None = None) -> None:
     from weldnn.runtime.gpu import Gpu
 
-    Gpu.get(0)
+    Gpu.get(_chosen if index is None else index)
+
+
+def getCudaEnabledDeviceCount() -> int:
+    from weldnn.runtime.gpu import count_gpus
+
+    return count_gpus() if len(getAvailableTargets(constants.DNN_BACKEND_CUDA)) else 0
+
+
+@public
+def setDevice(device: int) -> None:
+    """For the networks whose first `forward` is yet to come."""
+    global _chosen
+    if not isinstance(device, int | np.integer) or device < 0:
+        raise InputError(f"a device is a GPU's number, not {device!r}")
+    _require_gpu(device)
+    _chosen = int(device)
+
+
+def getDevice() -> int:
+    return _chosen
+
+
+def on_chosen_gpu(device: str) -> str:
+    return f"cuda:{_chosen}" if _chosen and device != "cpu" else device
 
 
 def check_backend(backend: int) -> None:
