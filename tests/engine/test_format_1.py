@@ -19,6 +19,7 @@ from weldnn.engine import names, plans
 from weldnn.formats.onnx import table
 from weldnn.graph.custom import HostLayer
 from weldnn.graph.op import Op
+from weldnn.graph.ops.heads import Apply
 from weldnn.graph.ops.preprocessing import Prepare, ReadPictures
 from weldnn.net import ties
 from weldnn.plan.plan import Schedule
@@ -86,7 +87,7 @@ def test_every_operator_has_a_saved_name_that_is_pinned():
             importlib.import_module(module.name)
     own = {kind for kind in operators() if kind.__module__.startswith("weldnn.")}
     own.remove(ties._Following)  # It exists only while a reference is worked out.
-    own -= {Prepare, ReadPictures}  # They read memory by address, which a file must not make weldnn do.
+    own -= {Apply, Prepare, ReadPictures}  # They call code or read by address, which a file must not make weldnn do.
     own.remove(HostLayer)  # It is the user's code.
     listed = {line[0] for line in pinned("format_1.txt")}
     assert len(own) > 50

@@ -81,7 +81,7 @@ def test_the_table_of_boxes_and_an_engine_as_the_model(run):
 def test_a_segmenter_writes_its_mask(run):
     picture = models.noise(24, 40, 3)
     Image.fromarray(picture).save("noise.png")
-    (record,) = run("brightest.onnx noise.png --json -o out").records
+    (record,) = run("brightest.onnx noise.png --task segment --json -o out").records
     np.testing.assert_array_equal(Image.open("out/noise.png.mask.png"), picture.argmax(2))
     assert {s["class"]: s["pixels"] for s in record["segments"]} == dict(enumerate(np.bincount(picture.argmax(2).flat)))
     np.testing.assert_array_equal((np.asarray(Image.open("out/noise.png")) != picture).any(2), picture.argmax(2) > 0)

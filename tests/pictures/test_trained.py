@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from weldnn import ModelError
 from weldnn.vision import Detector, Preprocessing
 
 CASES = {
@@ -50,5 +51,5 @@ def test_the_reference_boxes_are_found(data, fast_device, name):
 def test_offsets_from_priors_are_not_taken_for_corners_silently(data):
     model = data / "trained/caffe/ultraface-RFB-320"
     detector = Detector(f"{model}.prototxt", f"{model}.caffemodel", device="cpu")
-    with detector, pytest.warns(RuntimeWarning, match="offsets from priors"):
+    with detector, pytest.raises(ModelError, match="offsets from priors"):
         detector(data / "images/astronaut.png")

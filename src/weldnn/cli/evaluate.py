@@ -61,6 +61,7 @@ def evaluate(
     fill: pictures.Fill = None,
     crop: pictures.Crop = None,
     antialias: pictures.Antialias = None,
+    cubic: pictures.Cubic = None,
 ) -> None:
     """Measure a model's accuracy and speed in several precisions, or their agreement with fp32."""
     from weldnn.cli.evaluation import compare  # Late, so that the other commands start without Pillow.

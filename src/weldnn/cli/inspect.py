@@ -10,7 +10,6 @@ import typer
 from weldnn import formats
 from weldnn.cli import display, dump, options
 from weldnn.errors import DeviceError
-from weldnn.formats.source import Source
 from weldnn.graph.core import Graph
 from weldnn.graph.custom import HostLayer
 from weldnn.graph.options import Options
@@ -43,7 +42,7 @@ def inspect(
     from weldnn.compiler import planner  # Late, so that the other commands start without Triton.
 
     given = options.parse_shapes(shape)
-    if weights is None and formats.kind_of(Source.open(model)) in formats.WEIGHTS_OF:
+    if weights is None and formats.kind_of(formats.open_model(model)) in formats.WEIGHTS_OF:
         weights = "random"
     graph = read_graph(model, weights)
     settings = Options(precision).keeping(graph, keep_fp32 or [])

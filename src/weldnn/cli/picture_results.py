@@ -103,7 +103,8 @@ def _lines(record: Record) -> str:
     name = record["input"] + (f", frame {record['frame']}" if "frame" in record else "")
     saved = f", saved as {record['saved']}" if "saved" in record and not record.get("frame") else ""
     found = record.get("detections") or record.get("classes") or record.get("segments")
-    lines = [f"{name} on {record['device']}{saved}{'' if found else ': nothing found'}"]
+    lines = _arrays(record)
+    lines.insert(0, f"{name} on {record['device']}{saved}{'' if found or lines else ': nothing found'}")
     width = max((len(entry["label"]) for entry in found or ()), default=0)
     for entry in found or ():
         if "pixels" in entry:
@@ -113,3 +114,14 @@ def _lines(record: Record) -> str:
         box = "".join(" nan" if side is None else f" {side:5.0f}" for side in entry.get("box", ()))
         lines.append(f"  {entry['label']:<{width}}  {figures} {box}".rstrip())
     return "\n".join(lines) + "\n"
+
+
+def _arrays(record: Record) -> list[str]:
+    if "embedding" in record:
+        return [f"  an embedding of {len(record['embedding'])} numbers, which --json or --results gives"]
+    unsaved = "" if "saved" in record else ", which --output saves"
+    if found := record.get("picture"):
+        return [f"  a picture of {found['width']} by {found['height']} pixels{unsaved}"]
+    if found := record.get("map"):
+        return [f"  a map from {found['min']} to {found['max']}{unsaved}"]
+    return [f"  {one['name']}  [{','.join(map(str, one['shape']))}]" for one in record.get("outputs", ())]

@@ -17,12 +17,14 @@ from weldnn.cli.picture_results import Report
 from weldnn.cli.resuming import journalled, remaining, settings_of
 from weldnn.errors import InputError
 from weldnn.files import remove_partials
-from weldnn.graph.ops.preprocessing import stated
+from weldnn.formats.hugging_face import PREPROCESSOR
+from weldnn.graph.ops.preprocessing import in_fractions, stated
 from weldnn.jobs.files import find, of_feeds, protect, without_copies
 from weldnn.jobs.live import Feed, is_live
 from weldnn.jobs.ray import run_on_ray
 from weldnn.jobs.results import check_results
 from weldnn.jobs.run import run, run_live
+from weldnn.pictures.heads import fitting
 from weldnn.pictures.model import Model
 from weldnn.pictures.pipeline import Pipeline, runner_of
 from weldnn.pictures.tasks import TASKS, task_of
@@ -79,7 +81,8 @@ def run_pictures(
         report = Report(len(files), as_json, journal)
         if on_ray and files:
             stored = weights if weights in (None, "random") else Path(weights or "").absolute()
-            make = functools.partial(TASKS[task], path.absolute(), stored, **settings | {"labels": pipeline.labels})
+            labels = {"labels": pipeline.labels} if "labels" in settings else {}
+            make = functools.partial(TASKS[task], path.absolute(), stored, **settings | labels)
             records = run_on_ray(make, files, given.get("ray_address"), given.get("workers"), report.began)
         else:
             records = run(pipeline, files)
@@ -152,13 +155,21 @@ def chosen(
     """The model, its task, and the arguments of that task's pipeline. `photos` is None if there is video."""
     preprocessing = _preprocessing(given)
     model = Model(path, weights, loading["outputs"], preprocessing.size)
-    task = given.get("task") or ("detect" if "layout" in given else task_of(model))
+    settings, of_tasks = (
+        {name: given[name] for name in picture_options.OF_ANY_TASK if name in given},
+        picture_options.OF_TASKS,
+    )
+    allowed = [task for task, names in of_tasks.items() if settings.keys() <= set(names)]
+    task = given.get("task") or ("detect" if "layout" in given else task_of(model, allowed))
     if task not in TASKS:
         raise InputError(f"--task {task!r} is none of {', '.join(TASKS)}")
-    for other, names in picture_options.OF_TASKS.items():
-        if other != task and (unused := given.keys() & names):
-            raise InputError(f"--{min(unused)} is for --task {other}, and the task is {task}")
-    settings = {name: given[name] for name in (*picture_options.OF_TASKS[task], "labels") if name in given}
+    if task == "segment" and len(model.outputs) > 1 and any(head.maps for head in fitting(model).values()):
+        task = "detect"  # What Ultralytics calls so has a mask for each object.
+    if unused := min(settings.keys() - of_tasks[task], default=None):
+        others = " or ".join(other for other, names in of_tasks.items() if unused in names)
+        raise InputError(f"--{unused} is for --task {others}, and the task is {task}")
+    if "classes" in settings:
+        settings["classes"] = [name.strip() for name in settings["classes"].strip("()[]").split(",") if name.strip()]
     return model, task, settings | loading | {"preprocessing": preprocessing} | _batching(given, photos)
 
 
@@ -185,12 +196,21 @@ def _preprocessing(given: dict[str, Any]) -> Preprocessing:
 
 def note_assumptions(model: Model, pipeline: Pipeline[Any], task: str, given: dict[str, Any]) -> None:
     """Lists the options that would state what neither the caller nor the model's format did."""
+    if in_fractions(_preprocessing(given)):
+        display.note("--mean and --std are taken to be of pixels from 0 to 1, and multiplied by 255")
     if model.darknet:
         return
+    if PREPROCESSOR in model.graph.metadata and not model.stated.ultralytics:
+        display.note(f"preprocessing as {PREPROCESSOR} says")
+    known = {*given, *stated(model.stated.preprocessing)}
+    if model.stated.ultralytics or model.stated.task == task:
+        known |= {"task", "layout"} | ({"mean", "std", "bgr"} if model.stated.ultralytics else set())
+    if task == "enhance":
+        known.add("fit")
     used = {"layout": pipeline.layout} if isinstance(pipeline, Detector) else {"task": task}
     used |= {name: stated(pipeline.preprocessing)[name] for name in ("fit", "mean", "std")}
-    words = [f"--{name} {','.join(map(str, np.ravel(value)))}" for name, value in used.items() if name not in given]
-    if "bgr" not in given and model.channels == 3:
+    words = [f"--{name} {','.join(map(str, np.ravel(value)))}" for name, value in used.items() if name not in known]
+    if "bgr" not in known and model.channels == 3:
         words.append("--bgr" if pipeline.preprocessing.bgr else "--rgb")
     if words:
         display.note(f"assuming {' '.join(words)}")

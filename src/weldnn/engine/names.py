@@ -41,7 +41,7 @@ _ROWS = (
     ("graph.window", "graph.window", "Window"),
     ("plan.kernel", "plan.kernel", "Binary Fixed Generated Group Kernel Variable"),
     ("plan.plan", "plan.plan", "Buffer Descriptor FaultFlag Launch Plan Pointer Port Scalar ScheduleFlags"),
-    ("vision._boxes", "graph.ops.heads", "BestBoxes"),
+    ("graph.ops.heads", "graph.ops.heads", "Paste"),
     ("vision._labelling", "graph.ops.heads", "BestClasses ClassOfPixel"),
 )
 

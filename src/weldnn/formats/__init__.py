@@ -1,13 +1,16 @@
 """Readers: a model file to a free graph. Every quirk of a format ends here."""
 
 import importlib
+import os
 import re
 import struct
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from weldnn.errors import ModelError
+from weldnn.formats import hugging_face
 from weldnn.formats.source import Location, Source
 from weldnn.graph.core import Graph
 
@@ -35,9 +38,18 @@ def read(model: Any, weights: Location | None = None) -> Graph:
     if (onnx := sys.modules.get("onnx")) and isinstance(model, onnx.ModelProto):
         _refuse_weights("an ONNX model", weights)
         return reader("onnx").read(model)
-    definition = Source.open(model)
+    definition = open_model(model)
     format, opened = pair(definition, weights)
-    return reader(format).read(definition, opened) if format in WEIGHTS_OF else reader(format).read(definition)
+    graph = reader(format).read(definition, opened) if format in WEIGHTS_OF else reader(format).read(definition)
+    if format == "onnx" and definition.path:
+        graph.metadata |= hugging_face.descriptions(definition.path, os.path.isdir(model))
+    return graph
+
+
+def open_model(model: Location) -> Source:
+    """A folder stands for the model in it."""
+    is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)
+    return Source.open(hugging_face.model_in(Path(model)) if is_folder else model)  # type: ignore[arg-type]
 
 
 def reader(format: str) -> ModuleType:

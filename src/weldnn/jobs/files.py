@@ -30,19 +30,11 @@ class File(NamedTuple):
         return self.path.lower().endswith(_VIDEOS)
 
     @property
-    def target(self) -> Path | None:
-        return Path(self.copy) if self.copy else None
-
-    @property
-    def mask(self) -> Path | None:
-        return next(map(Path, self.written[1:]), None)
-
-    @property
     def written(self) -> tuple[str, ...]:
-        """The copy and, for a photo, the mask that a segmenter adds."""
+        """The copy and, for a photo, what may go beside it: a segmenter's mask, a map, or raw outputs."""
         if not self.copy:
             return ()
-        return (self.copy,) if self.is_video else (self.copy, f"{self.copy}.mask.png")
+        return tuple(self.copy + ending for ending in (("",) if self.is_video else ("", ".mask.png", ".npy", ".npz")))
 
 
 def find(inputs: Iterable[str | os.PathLike[str]], output: Path | None = None) -> list[File]:

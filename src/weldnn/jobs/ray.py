@@ -18,7 +18,7 @@ from weldnn.jobs.files import File, find
 from weldnn.jobs.records import Record, table, text
 from weldnn.jobs.results import json_line
 from weldnn.jobs.run import run
-from weldnn.pictures.pipeline import Pipeline, whole_number
+from weldnn.pictures.pipeline import Pipeline, fields_of, whole_number
 
 _MOST_PHOTOS = 256
 """In one task, which is what a worker's death makes another do again."""
@@ -38,7 +38,7 @@ def on_ray(
     """A `ray.data.Dataset` with a row for each photo and video frame, and for each file that could not be read.
 
     Args:
-        make: Each worker calls it once, for its own `Classifier`, `Detector` or `Segmenter`.
+        make: Each worker calls it once, for its own `Detector` or other pipeline.
         inputs: Photos, videos and folders, at paths that every worker can read.
         address: A Ray cluster. Without one, the Ray that this process has joined, or else a new local one.
         workers: By default one for each GPU or, without GPUs, for each CPU but one.
@@ -123,7 +123,7 @@ class _Worker:
     def __call__(self, tasks: Any) -> Any:
         files = self._absolute(_files(tasks))
         self._load(files)
-        return table(self._records(files))
+        return table(self._records(files), fields_of(self._pipeline))
 
     def _absolute(self, files: list[File]) -> list[File]:
         return [File(*(os.path.join(self._folder, path) for path in file if path)) for file in files]

@@ -7,7 +7,7 @@ from pathlib import Path
 import orjson
 
 from weldnn.errors import InputError
-from weldnn.jobs.records import table
+from weldnn.jobs.records import FIELDS, table
 
 json_line = functools.partial(orjson.dumps, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
 
@@ -31,7 +31,9 @@ def check_results(path: Path) -> None:
 def to_parquet(lines: Path, path: Path) -> None:
     from pyarrow import BufferReader, json, parquet
 
-    schema = table([]).schema
+    with lines.open("rb") as source:  # All records are of one model, so the first that found anything shows its keys.
+        first = next((line for line in source if b'"detections":[]' not in line and b'"error":' not in line), b"")
+    schema = table([], [name for name in FIELDS if f'"{name}":'.encode() in first]).schema
     with lines.open("rb") as source, path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
         while group := source.readlines(_ROW_GROUP_BYTES):
             blocks = json.ReadOptions(block_size=max(_ROW_GROUP_BYTES // 16, *map(len, group)))  # For its threads.

@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image
 
 from weldnn.errors import InputError
 from weldnn.files import writing_results
 from weldnn.graph.ops.preprocessing import SHOWN, SPANS
 from weldnn.jobs import video
-from weldnn.jobs.drawing import annotate
+from weldnn.jobs.drawing import annotate, save
 from weldnn.jobs.files import File
 from weldnn.jobs.live import Feed, newest
 from weldnn.jobs.reading import read_ahead
@@ -147,23 +146,12 @@ def _run_photos(pipeline: Pipeline[Any], files: list[File], drawn: bool) -> Iter
 
 
 def _draw_photo(frame: _Frame) -> Record:
-    if frame.result is not None and frame.file.target and frame.file.mask:
+    if frame.result is not None and frame.file.copy:
         try:
-            _save(annotate(frame.item, frame.result), frame.file.target)
-            if isinstance(mask := frame.result, np.ndarray):
-                _save(Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16)), frame.file.mask)
+            save(frame.item, frame.result, frame.file)
         except InputError as error:
             return _fault(frame, error)
     return frame.record
-
-
-def _save(image: Image.Image, path: Path) -> None:
-    options: dict[str, Any] = {} if path.suffix.lower().startswith(".tif") else {"quality": 92, "compress_level": 1}
-    with writing_results(path) as partial:
-        try:
-            image.save(partial, **options)
-        except ValueError as error:  # The picture is too large for the format.
-            raise OSError(error) from None
 
 
 def _frames_of(file: File, reader: video.Reader) -> Generator[_Frame, None, None]:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from weldnn.errors import InputError, ModelError
 from weldnn.graph.core import Value
 from weldnn.graph.ops.heads import BestClasses, ClassOfPixel
-from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.ops.preprocessing import SHOWN, Preprocessing
-from weldnn.graph.ops.reduce import Softmax
-from weldnn.graph.types import Array
-from weldnn.pictures.model import Labels, last_step
-from weldnn.pictures.pipeline import Pipeline, opened, whole_number
+from weldnn.graph.trace import Tracer
+from weldnn.graph.types import Array, Shape
+from weldnn.pictures.evidence import Evidence, gives_probabilities
+from weldnn.pictures.model import Labels, Model, followed_by
+from weldnn.pictures.pipeline import Ending, Pipeline, opened, whole_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,17 +29,45 @@ class Classes:
     labels: list[str]
 
 
-def classifies(output: Value) -> bool:
-    return output.dtype.kind == "f" and output.type.size == max(output.shape, default=0)
+class MapShape(NamedTuple):
+    channels: int
+    size: Shape
+    channels_last: bool
 
 
-def segments(output: Value) -> bool:
-    return output.shape[:1] == (1,) and output.rank in ((4,) if output.dtype.kind == "f" else (3, 4))
+def is_vector(output: Value) -> bool:
+    return output.dtype.kind == "f" and output.type.size == max(output.shape, default=0) > 0
 
 
-def _gives_probabilities(output: Value) -> bool:
-    op = last_step(output)
-    return op == Map("sigmoid") or (isinstance(op, Softmax) and not op.log)
+def may_be_features(vector: Value) -> bool:
+    """Whether it is as wide as layers are made, and as lists of classes seldom are."""
+    return vector.type.size >= 128 and not vector.type.size % 64
+
+
+def map_shape(model: Model, output: Value) -> MapShape | None:
+    if model.counted or output.shape[:1] != (1,) or output.rank not in (3, 4):
+        return None
+    if output.rank == 3:
+        return MapShape(1, output.shape[1:], False)
+    first, last = MapShape(output.shape[1], output.shape[2:], False), MapShape(output.shape[3], output.shape[1:3], True)
+    if not model.channels_last:
+        return first
+    skew = [abs(math.log(one.size[0] * model.size[1] / (one.size[1] * model.size[0]))) for one in (first, last)]
+    return first if skew[0] < skew[1] or first.size == model.size else last
+
+
+def is_dense(model: Model, shape: MapShape) -> bool:
+    """A coarser map, or one of another form than the input's, is more likely a detector's raw head."""
+    ratios = sorted(n / own for n, own in zip(shape.size, model.size, strict=True))
+    return ratios[0] >= 1 / 8 and ratios[1] < 1.5 * ratios[0] and not is_vector(next(iter(model.outputs.values())))
+
+
+def whole_picture(model: Model, given: Preprocessing | None, what: str) -> Preprocessing:
+    """The caller's settings, for a result that covers the picture: a crop that the model states is left out."""
+    given = given or Preprocessing()
+    if given.fit == "crop" or (given.crop or 1) < 1:
+        raise InputError(f"with a crop, part of the picture would have no {what}")
+    return replace(given, crop=1, fit=given.fit or ("stretch" if model.stated.preprocessing.fit == "crop" else None))
 
 
 class Classifier(Pipeline[Classes]):
@@ -55,13 +85,31 @@ class Classifier(Pipeline[Classes]):
         **options: Any,
     ) -> None:
         source = opened(model, weights, preprocessing, options)
-        if not classifies(output := source.only_output("a classifier")):
+        if not is_vector(output := source.only_output("a classifier")):
             raise ModelError(f"the output {source.describe_outputs()} is not one score for each class")
         self.labels = source.labels(labels, output.type.size)
         self._names = np.array(self.labels, object)
-        op = BestClasses(output.type.size, whole_number(top, "top"), not _gives_probabilities(output))
-        graph = source.followed_by(op, source.graph.outputs.values(), ("scores", "classes"))
-        super().__init__(source, graph, preprocessing, source.implied("crop"), batch, **options)
+        logits = (
+            False
+            if gives_probabilities(output)
+            else None
+            if source.stated.ultralytics or source.named("prob")
+            else True
+        )
+        op = BestClasses(output.type.size, whole_number(top, "top"), logits)
+        graph = followed_by(source.graph, op, source.graph.outputs.values(), ("scores", "classes"))
+        super().__init__(source, Ending(graph), preprocessing, source.implied("crop"), batch, **options)
+
+    @staticmethod
+    def _evidence(model: Model) -> Evidence:
+        output, *others = model.outputs.values()
+        if others or model.counted or not is_vector(output):
+            return Evidence.UNFIT
+        if len(model.stated.names) == output.type.size > 2:
+            return Evidence.METADATA
+        if gives_probabilities(output) or model.named("logit|class|prob|score"):
+            return Evidence.STEPS
+        return Evidence.STEPS if model.stated.ultralytics == "classify" else Evidence.SHAPES
 
     def _results(self, outputs: dict[str, Array], table: Array) -> list[Classes]:
         classes = outputs["classes"][: len(table)]
@@ -82,17 +130,33 @@ class Segmenter(Pipeline[Array]):
         **options: Any,
     ) -> None:
         source = opened(model, weights, preprocessing, options)
-        if not segments(output := source.only_output("a segmenter")):
+        if source.stated.ultralytics == "segment" and len(source.outputs) > 1:
+            raise ModelError("the model gives a mask for each object, so it is for a Detector, or --task detect")
+        if not (shape := map_shape(source, output := source.only_output("a segmenter"))):
             raise ModelError(f"the output {source.describe_outputs()} is not a map of classes or of their scores")
-        if preprocessing and preprocessing.fit == "crop":
-            raise InputError('with the fit "crop", part of the picture would have no classes')
-        channels_last = source.channels_last and output.shape[2:] != source.size
-        count = max(2, output.shape[3 if channels_last else 1]) if output.dtype.kind == "f" else 0
+        given = whole_picture(source, preprocessing, "classes")
+        count = max(2, shape.channels) if output.dtype.kind == "f" else 0
         self.labels = source.labels(labels, count, background=True)
         dtype = np.dtype(np.uint8 if 0 < count <= 256 else np.int32)
-        op = ClassOfPixel(source.size, channels_last, 0.5 if _gives_probabilities(output) else 0.0, dtype)
-        graph = source.followed_by(op, source.graph.outputs.values(), ["classes"])
-        super().__init__(source, graph, preprocessing, source.implied("stretch"), batch, **options)
+        op = ClassOfPixel(source.size, shape.channels_last, 0.5 if gives_probabilities(output) else 0.0, dtype)
+        ending = Ending(source.graph)
+        ending.add(partial(_classes, op), ending.outputs.values(), "classes")
+        super().__init__(source, ending, given, source.implied("stretch"), batch, **options)
+
+    @staticmethod
+    def _evidence(model: Model) -> Evidence:
+        output, *others = model.outputs.values()
+        if others or not (shape := map_shape(model, output)):
+            return Evidence.UNFIT
+        if model.stated.task == "segment" or (model.darknet and is_dense(model, shape)):
+            return Evidence.METADATA
+        if not is_dense(model, shape) or min(np.divide(shape.size, model.size)) > 1.5:
+            return Evidence.POSSIBLE
+        if output.dtype.kind != "f" or len(model.stated.names) == shape.channels or model.named("mask|seg|logit"):
+            return Evidence.STEPS
+        if gives_probabilities(output) and not model.named("depth|disp|heat|density"):
+            return Evidence.STEPS
+        return Evidence.SHAPES
 
     def _results(self, outputs: dict[str, Array], table: Array) -> list[Array]:
         """Each of a picture's pixels takes the class of the input pixel that it fell in."""
@@ -104,3 +168,7 @@ class Segmenter(Pipeline[Array]):
             down, across = (start + (2 * np.arange(n) + 1) * length // (2 * n) for n, start, length in sides)
             masks.append(classes.take(across, 1).take(down, 0))
         return masks
+
+
+def _classes(op: ClassOfPixel, b: Tracer, table: Value, size: Shape, x: Value) -> Value:
+    return b.apply(replace(op, size=size), b.reshape(x, (x.shape[0], 1, *x.shape[1:])) if x.rank == 3 else x)

@@ -1,11 +1,13 @@
 """What a model's file and shapes say about the pictures that it takes and the results that it gives."""
 
-import ast
 import contextlib
+import copy
 import os
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +17,36 @@ from weldnn import formats
 from weldnn.engine.file import is_engine
 from weldnn.engine.saved import Engine
 from weldnn.errors import InputError, ModelError
-from weldnn.formats.source import Source
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op
+from weldnn.graph.ops.heads import Apply
 from weldnn.graph.ops.preprocessing import Preprocessing
-from weldnn.graph.ops.shape import View
-from weldnn.graph.trace import DataDependentShape, specialize
-from weldnn.graph.types import Shape
-from weldnn.net import signature
+from weldnn.graph.ops.quantize import Dequantize, Quantize
+from weldnn.graph.ops.shape import Expand, View
+from weldnn.graph.trace import DataDependentShape, Tracer, specialize
+from weldnn.graph.types import Shape, TensorSpec, TensorType
+from weldnn.net import load, signature
+from weldnn.pictures.stated import stated_in
 
 Labels = str | os.PathLike[str] | Iterable[str] | None
+
+FREE = -1
+"""In an output's shape, a size that depends on the data."""
+_ANY_SIZE = 512
+
+
+def _all_pixels(spec: TensorSpec, b: Tracer, x: Value) -> Value:
+    sides = zip((spec.shape or (None,) * 3)[1:], x.shape[2:], strict=True)
+    shape = x.shape[0], *(n if isinstance(n, int) else own for n, own in sides)
+    return b.apply(Expand(shape), b.constant(1, spec.dtype))
+
+
+def _own_size(spec: TensorSpec, b: Tracer, x: Value) -> Value:
+    return b.constant([x.shape[:1:-1]] * x.shape[0], spec.dtype)
+
+
+_OTHER_INPUTS = {"pixel_mask": _all_pixels, "orig_target_sizes": _own_size}
+"""What detectors of the DETR family take beside the picture."""
 
 
 class Model:
@@ -36,33 +58,90 @@ class Model:
         graph = self.engine.graph if self.engine else formats.read(model, weights)
         if outputs is not None:
             graph = graph.select([outputs] if isinstance(outputs, str) else outputs)
-        specs = list(graph.specs.values())
-        stated = (specs[0].declared or specs[0].shape or ()) if len(specs) == 1 else ()
-        if len(stated) != 4 or not {stated[1], stated[3]} & {1, 3}:
-            raise ModelError(
-                f"the model must take one batch of grey or colour pictures, not {', '.join(map(str, specs))}"
-            )
-        self.input, self.channels_last = specs[0], stated[1] not in (1, 3)
-        self.channels: Any = stated[3 if self.channels_last else 1]
-        sides: Any = stated[1:3] if self.channels_last else stated[2:]
-        self.size: Shape = tuple(sides if size is None else np.resize(size, 2).tolist())
-        if not all(isinstance(n, int) for n in self.size):
-            raise InputError(f"input {self.input} has a free size: give Preprocessing(size=...)")
+        self.stated, self._read = stated_in(graph.metadata), graph  # It holds the nodes that the values name.
+        self.darknet = None if self.engine else _darknet_settings(model)
+        """Darknet's [net] options, if that is the format."""
+        self.inputs = list(graph.specs)
+        graph, failures = _with_one_input(graph), []
+        for channels, last in _arrangements(graph):
+            try:
+                self._arrange(graph, channels, last, size)
+                break
+            except ModelError as error:
+                failures.append(error)
+        else:
+            self.require_size()
+            raise failures[0]
+        self._dequantize()
+        self.sizing = self.stated.sizing if self.free and size is None else None
+
+    def _arrange(self, graph: Graph, channels: int, last: bool, size: Any) -> None:
+        (self.input,), self.channels, self.channels_last = graph.specs.values(), channels, last
+        sides, declared = (
+            (shape or (None,) * 4)[2 - last : 4 - last] for shape in (self.input.shape, self.input.declared)
+        )
+        self.free = not any(isinstance(n, int) for n in sides)
+        """Whether the model takes any height and width."""
+        if size is None and None in declared:
+            size = sides if all(isinstance(n, int) for n in sides) else self.stated.preprocessing.size
+        self._sized = size is not None or None not in declared
+        if not self._sized:
+            size = [n if isinstance(n, int) else _ANY_SIZE for n in sides]
+        self.size: Shape = tuple(np.resize(np.array(declared if size is None else size), 2).tolist())
         self.graph, shapes = signature.admit_shapes(graph, {self.input.name: self.shape(1)})
         try:
             self._typed = specialize(self.graph, shapes)  # It holds its values' nodes.
-            self.outputs = self._typed.outputs
+            self.outputs, self.counted = self._typed.outputs, False
             """Typed, for one picture."""
         except DataDependentShape:
-            raise ModelError("the model's shapes depend on its values; export it without its own NMS") from None
-        self.darknet = None if self.engine else _darknet_settings(model)
-        """Darknet's [net] options, if that is the format."""
+            self.outputs, self.counted = self._counted_outputs(), True
 
-    def shape(self, batch: int) -> Shape:
-        return (batch, *self.size, self.channels) if self.channels_last else (batch, self.channels, *self.size)
+    def _counted_outputs(self) -> dict[str, Value]:
+        """As the model declares them or, if it leaves too much open, as a blank picture gives them."""
+        specs: list[Any] = [self._read.output_specs.get(name) for name in self.graph.outputs]
+        if all(spec and spec.shape is not None for spec in specs) and isinstance((1, *specs[0].shape)[-1], int):
+            types = [TensorType(s.dtype, tuple(n if isinstance(n, int) else FREE for n in s.shape)) for s in specs]
+        else:
+            with load(self.graph, device="cpu") as net:
+                types = [TensorType(y.dtype, y.shape) for y in net.run(np.zeros(self.shape(1), np.uint8)).values()]
+        return {name: Value(None, name, type) for name, type in zip(self.graph.outputs, types, strict=True)}
+
+    def _dequantize(self) -> None:
+        """An output in 8 bits is read as the numbers that it stands for."""
+        graph = self.graph
+        for name, value in self.outputs.items():
+            while value.node and isinstance(value.node.op, View):
+                value = value.node.inputs[0]
+            if value.node and isinstance(value.node.op, Quantize):
+                steps = [Value(None, "", x.type, x.constant) for x in value.node.inputs[1:]]
+                if all(x.constant and x.type.size == 1 and x.rank <= self.outputs[name].rank for x in steps):
+                    graph = followed_by(graph, Dequantize(), [graph.outputs[name], *steps], [name], graph.outputs)
+        if graph is not self.graph:
+            self.graph, self._typed = graph, specialize(graph, {self.input.name: self.shape(1)})
+            self.outputs = self._typed.outputs
+
+    def require_size(self) -> None:
+        if not self._sized:
+            raise InputError(f"input {self.input} has a free size: give --size, or Preprocessing(size=...)")
+
+    def shape(self, batch: int, size: Shape = ()) -> Shape:
+        size = size or self.size
+        return (batch, *size, self.channels) if self.channels_last else (batch, self.channels, *size)
+
+    def shapes_at(self, batch: int, size: Shape = ()) -> list[Shape] | None:
+        """The outputs' shapes, if the model takes such an input."""
+        with contextlib.suppress(ModelError, DataDependentShape):
+            return [
+                y.shape for y in specialize(self.graph, {self.input.name: self.shape(batch, size)}).outputs.values()
+            ]
+        return None
 
     def describe_outputs(self) -> str:
-        return ", ".join(f"{name}: {value.type}" for name, value in self.outputs.items())
+        return ", ".join(f"{name}: {str(value.type).replace(str(FREE), 'n')}" for name, value in self.outputs.items())
+
+    def named(self, pattern: str) -> list[str]:
+        """The outputs whose names hold this."""
+        return [name for name in self.outputs if re.search(pattern, name, re.IGNORECASE)]
 
     def only_output(self, what: str) -> Value:
         if len(self.outputs) != 1:
@@ -71,19 +150,15 @@ class Model:
             )
         return next(iter(self.outputs.values()))
 
-    def implied(self, fit: str) -> Preprocessing:
-        """What the format says. Darknet trains with this fit unless its cfg asks for letterboxing."""
+    def implied(self, fit: str, usual: Preprocessing | None = None) -> Preprocessing:
+        """What the format says, and else what is usual. Darknet trains with this fit unless its cfg letterboxes."""
         if self.darknet:
             fit = "letterbox" if self.darknet.flag("letter_box") else fit
             return Preprocessing(fit=fit, mean=0, std=255, bgr=False, fill=128)
-        return Preprocessing() if self.input.dtype.kind == "f" else Preprocessing(std=1)
-
-    def followed_by(self, op: Op, inputs: Iterable[Value], names: Iterable[str]) -> Graph:
-        """The graph whose outputs are those of one more node."""
-        inputs = tuple(inputs)
-        results = {name: Value(None, name) for name in names}
-        node = Node(op, inputs, tuple(results.values()), ("results",))
-        return replace(self.graph, nodes=[*self.graph.nodes, node], outputs=results, output_specs={})
+        usual = usual or Preprocessing()
+        return (
+            usual if self.input.dtype.kind == "f" else replace(usual, mean=128 * (self.input.dtype == np.int8), std=1)
+        )
 
     def labels(self, given: Labels, classes: int, background: bool = False) -> tuple[str, ...]:
         """A name for each class: the given ones, else those in the model's metadata, else the classes' numbers.
@@ -91,10 +166,12 @@ class Model:
         There are 0 classes if the model does not show how many it has.
         """
         if given is None:
-            with contextlib.suppress(KeyError, IndexError, ValueError, SyntaxError, TypeError):
-                stored = ast.literal_eval(self.graph.metadata["names"])
-                return tuple(str(stored[index]) for index in range(classes))
-            return tuple(map(str, range(classes)))
+            stored = self.stated.names
+            if background and set(stored) == set(range(classes - 1)) != set():
+                return "background", *(stored[n] for n in range(classes - 1))
+            count = classes or max(stored, default=-1) + 1
+            stored = stored if count - 1 in stored else {}
+            return tuple(stored.get(n, str(n)) for n in range(count))
         names = _lines(Path(given)) if isinstance(given, str | os.PathLike) else list(map(str, given))
         where = given if isinstance(given, str | os.PathLike) else "labels"
         if len(filled := list(filter(None, names))) in (classes, classes - background) and len(names) != classes:
@@ -109,15 +186,61 @@ class Model:
         return tuple(names[: classes or None])
 
 
-def last_step(value: Value) -> Op | None:
-    """The operator that computed a typed value, whatever has reshaped it since."""
-    while value.node and isinstance(value.node.op, View):
-        value = value.node.inputs[0]
-    return value.node.op if value.node else None
+def followed_by(
+    graph: Graph, op: Op, inputs: Iterable[Value], names: Iterable[str], others: Mapping[str, Value] | None = None
+) -> Graph:
+    """The graph whose outputs are those of one more node, and any others."""
+    results = {name: Value(None, name) for name in names}
+    node = Node(op, tuple(inputs), tuple(results.values()), ("results",))
+    return replace(graph, nodes=[*graph.nodes, node], outputs={**(others or {}), **results}, output_specs={})
+
+
+def preceded_by(graph: Graph, specs: Sequence[TensorSpec], inputs: Sequence[Value], ops: Mapping[str, Op]) -> Graph:
+    """The graph with new inputs, from all of which an operator makes each old one. The caller keeps the old graph."""
+    made = {graph.inputs[name]: Value(None, name) for name in ops}
+    nodes = [Node(op, tuple(inputs), (made[graph.inputs[name]],), ("preprocessing",)) for name, op in ops.items()]
+    for node in graph.nodes:
+        nodes.append(twin := copy.copy(node))  # A node that is made anew would claim the outputs.
+        twin.inputs = tuple(made.get(value, value) for value in node.inputs)
+    outputs, tensors = ({k: made.get(v, v) for k, v in named.items()} for named in (graph.outputs, graph.tensors))
+    named = {spec.name: value for spec, value in zip(specs, inputs, strict=True)}
+    return Graph({spec.name: spec for spec in specs}, named, nodes, outputs, tensors, {}, graph.metadata)
+
+
+def _with_one_input(graph: Graph) -> Graph:
+    """A batch of pictures, from which come the inputs that only describe it, or one picture without a batch axis."""
+    pictures = [spec for name, spec in graph.specs.items() if name not in _OTHER_INPUTS]
+    if len(pictures) != 1:
+        return graph
+    spec, shape = pictures[0], pictures[0].shape or ()
+    alone = len(shape) == 3 and 3 in (shape[0], shape[2])
+    if not alone and len(graph.specs) == 1:
+        return graph
+    makers: dict[str, Callable[..., Value]] = {
+        name: partial(_OTHER_INPUTS[name], one) for name, one in graph.specs.items() if one is not spec
+    }
+    makers[spec.name] = lambda b, x: b.reshape(x, x.shape[alone:])
+    batch = TensorSpec(spec.name, spec.dtype, (1, *shape)) if alone else spec
+    return preceded_by(graph, [batch], [Value(None, spec.name)], {name: Apply(one) for name, one in makers.items()})
+
+
+def _arrangements(graph: Graph) -> list[tuple[int, bool]]:
+    """The number of channels, and whether they come last. If the model does not say, each is tried."""
+    specs = list(graph.specs.values())
+    shape = (specs[0].declared or specs[0].shape or (None,) * 4 * (specs[0].shape is None)) if len(specs) == 1 else ()
+    every = [(3, False), (3, True), (1, False), (1, True)] if len(shape) == 4 else []
+    found = [(n, last) for n, last in sorted(every, key=lambda one: one[1]) if shape[3 if last else 1] == n][:1]
+    found = found or [(n, last) for n, last in every if not isinstance(shape[3 if last else 1], int)]
+    if not found:
+        raise ModelError(f"the model must take one batch of grey or colour pictures, not {', '.join(map(str, specs))}")
+    return found
 
 
 def _darknet_settings(model: Any) -> Any:
-    if isinstance(model, str | bytes | os.PathLike) and formats.kind_of(source := Source.open(model)) == "darknet":
+    if (
+        isinstance(model, str | bytes | os.PathLike)
+        and formats.kind_of(source := formats.open_model(model)) == "darknet"
+    ):
         return formats.reader("darknet").parse(source)[0]
     return None
 

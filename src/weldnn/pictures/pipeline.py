@@ -1,12 +1,12 @@
-"""What the three tasks share: pictures to batches, and those through the preprocessing and the network."""
+"""What the tasks share: pictures to batches, and those through the preprocessing and the network."""
 
-import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
@@ -14,15 +14,18 @@ import numpy as np
 from weldnn.devices.opening import find_gpu
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph, Node, Value
-from weldnn.graph.ops.preprocessing import COLUMNS, Prepare, Preprocessing, completed, stated
-from weldnn.graph.types import INT64, Array, TensorSpec
+from weldnn.graph.ops.heads import Apply
+from weldnn.graph.ops.preprocessing import COLUMNS, Prepare, Preprocessing, completed, input_size, stated
+from weldnn.graph.trace import Tracer
+from weldnn.graph.types import BOOL, INT64, Array, Shape, TensorSpec
 from weldnn.net import load
 from weldnn.net.network import READ_AHEAD, overlapped
 from weldnn.net.signature import admit_shapes, is_on_gpu
-from weldnn.pictures.model import Model
+from weldnn.pictures.model import Model, preceded_by
 from weldnn.pictures.pixels import Encoded, Picture
-from weldnn.pictures.runner import TABLE, Runner
+from weldnn.pictures.runner import SIDES, TABLE, Runner
 from weldnn.pictures.sources import GpuPictures, Item
+from weldnn.pictures.stated import Sizing
 
 Result = TypeVar("Result")
 
@@ -38,26 +41,56 @@ def whole_number(value: Any, name: str) -> int:
     return int(value)
 
 
-def opened(model: Any, weights: Any, preprocessing: Preprocessing | None, options: dict[str, Any]) -> Model:
+def opened(
+    model: Any, weights: Any, preprocessing: Preprocessing | None, options: dict[str, Any], tiles: bool = False
+) -> Model:
     """Reads the model, and takes out of `load`'s options those that it has then dealt with."""
     if not isinstance(preprocessing, Preprocessing | None):
         raise InputError(f"preprocessing must be a weldnn.vision.Preprocessing, not {preprocessing!r}")
     if "shapes" in options:
         raise InputError("in place of shapes, give Preprocessing(size=...) and batch")
     outputs = options.pop("outputs", None)
-    return model if isinstance(model, Model) else Model(model, weights, outputs, preprocessing and preprocessing.size)
+    if not isinstance(model, Model):
+        model = Model(model, weights, outputs, preprocessing and preprocessing.size)
+    if not tiles:
+        model.require_size()
+    return model
+
+
+class Ending:
+    """A model's graph, and the steps from its outputs to a pipeline's."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.outputs = graph, graph.outputs
+        self.steps: list[tuple[Callable[..., Any], tuple[Value, ...], tuple[Value, ...]]] = []
+
+    def add(self, function: Callable[..., Any], inputs: Iterable[Value], *names: str) -> tuple[Value, ...]:
+        """The function takes a tracer, the table, the input's size and these values. Its results become the outputs."""
+        self.outputs = {name: Value(None, name) for name in names}
+        self.steps.append((function, tuple(inputs), results := tuple(self.outputs.values())))
+        return results
+
+
+def _step(function: Callable[..., Any], size: Shape, sides: int, b: Tracer, table: Value, *inputs: Value) -> Any:
+    return function(b, table, input_size(size, inputs[:sides]), *inputs[sides:])
 
 
 class Pipeline(ABC, Generic[Result]):
     """The network reads its pictures through a table of addresses and sizes, so one plan serves any sizes."""
 
-    labels: tuple[str, ...]
+    labels: tuple[str, ...] = ()
     """A name for each class."""
+    _fields: tuple[str, ...] = ()
+    """Those of its records' keys that not every table of records has."""
+    _most_batch = _MOST_BATCH
+    _sizing: Sizing | None = None
+    """If the input's size follows the picture's."""
+    _tiles = False
 
     def __init__(
         self,
         model: Model,
-        graph: Graph,
+        ending: Ending | Graph,
         given: Preprocessing | None,
         implied: Preprocessing,
         batch: int | None,
@@ -65,7 +98,10 @@ class Pipeline(ABC, Generic[Result]):
         **options: Any,
     ) -> None:
         size: Any = model.size
-        self.preprocessing = replace(completed(given or Preprocessing(), implied), size=size)
+        given = given or Preprocessing()
+        if not self._tiles:
+            self._sizing = model.sizing if given.fit in (None, model.stated.preprocessing.fit) else None
+        self.preprocessing = replace(completed(given, model.stated.preprocessing, implied), size=size)
         """With every field filled in."""
         if model.channels == 1 and any(np.size(stated(self.preprocessing)[name]) > 1 for name in ("mean", "std")):
             raise InputError("the model takes grey pictures, so mean and std must be one number each")
@@ -74,16 +110,25 @@ class Pipeline(ABC, Generic[Result]):
         wanted = None if batch is None else whole_number(batch, "batch")
         gpu = find_gpu(device := options.get("device", "auto"))
         options["device"] = gpu.device if gpu else "cpu" if device == "auto" else device
+        if model.counted or (self._sizing and not self._tiles):
+            wanted = 1
         # A model that is fixed at one picture takes more only if its graph keeps them apart.
-        _, shapes = admit_shapes(model.graph, {model.input.name: model.shape(wanted or _best_batch(gpu, size))})
+        _, shapes = admit_shapes(
+            model.graph, {model.input.name: model.shape(wanted or min(_best_batch(gpu, size), self._most_batch))}
+        )
         self._model, self.batch = model, shapes[model.input.name][0]
         if engine := model.engine:
             options["precision"] = options.get("precision") or engine.options.precision
             options["keep_fp32"] = options.get("keep_fp32") or engine.options.keep_fp32
             options["tune"] = options.get("tune") or any(entry.tuned for entry in engine.prepared)
-        self._net = load(self._from_table(graph), shapes=(self.batch, COLUMNS), **options)
+        graph = self._from_table(ending if isinstance(ending, Ending) else Ending(ending))
+        usual = dict(zip(graph.specs, [(self.batch, COLUMNS), size[:1], size[1:]], strict=False))
+        # Which size the pictures will bring is not known yet, so one is prepared only to be tuned.
+        self._net = load(graph, shapes=[usual] if options.get("tune") or not self._sizing else [], **options)
         self.device = self._net.device
-        self._runner = Runner(self._net, gpu, self.batch, self.preprocessing, decoder != "cpu", self._results)
+        self._runner = Runner(
+            self._net, gpu, self.batch, self.preprocessing, self._sizing, decoder != "cpu", self._results
+        )
 
     @overload
     def __call__(self, pictures: Picture) -> Result: ...  # type: ignore[overload-overlap]
@@ -134,19 +179,16 @@ class Pipeline(ABC, Generic[Result]):
             return (pictures[first : first + self.batch] for first in range(0, len(pictures), self.batch))
         return self._runner.read(pictures)
 
-    def _from_table(self, graph: Graph) -> Graph:
-        model, table, prepared = self._model, Value(None, TABLE), Value(None, self._model.input.name)
-        op = Prepare(self.preprocessing, model.channels, model.channels_last, model.input.dtype)
-        own, nodes = graph.inputs[model.input.name], [Node(op, (table,), (prepared,), ("preprocessing",))]
-        for node in graph.nodes:
-            nodes.append(twin := copy.copy(node))  # A node that is made anew would claim the outputs.
-            twin.inputs = tuple(prepared if value is own else value for value in node.inputs)
-        outputs, tensors = (
-            {k: prepared if v is own else v for k, v in d.items()} for d in (graph.outputs, graph.tensors)
-        )
-        specs = {TABLE: TensorSpec(TABLE, INT64, (None, COLUMNS))}
-        self._whole = graph  # It holds the nodes that the values name.
-        return Graph(specs, {TABLE: table}, nodes, outputs, tensors, {}, graph.metadata)
+    def _from_table(self, ending: Ending) -> Graph:
+        model, names = self._model, SIDES if self._sizing else ()
+        specs = [TensorSpec(TABLE, INT64, (None, COLUMNS)), *(TensorSpec(name, BOOL, (None,)) for name in names)]
+        inputs, graph = [Value(None, spec.name) for spec in specs], ending.graph
+        for function, given, results in ending.steps:
+            op = Apply(partial(_step, function, model.size, len(names)))
+            graph = replace(graph, nodes=[*graph.nodes, Node(op, (*inputs, *given), results, ("results",))])
+        self._whole = graph = replace(graph, outputs=ending.outputs)  # It holds the nodes that the values name.
+        prepare = Prepare(self.preprocessing, model.channels, model.channels_last, model.input.dtype)
+        return preceded_by(graph, specs, inputs, {model.input.name: prepare})
 
     @abstractmethod
     def _results(self, outputs: dict[str, Array], table: Array) -> list[Result]:
@@ -158,6 +200,10 @@ def _best_batch(gpu: Any, size: tuple[int, int]) -> int:
         return _CPU_BATCH
     fitting = min(_MOST_BATCH_PIXELS, gpu.memory // _BYTES_FOR_A_PIXEL) // math.prod(size)
     return min(_MOST_BATCH, 1 << max(fitting.bit_length() - 1, 0))
+
+
+def fields_of(pipeline: Pipeline[Any]) -> tuple[str, ...]:
+    return pipeline._fields
 
 
 def runner_of(pipeline: Pipeline[Any]) -> Runner:

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from weldnn.errors import InputError
-from weldnn.graph.ops.preprocessing import Preprocessing
+from weldnn.graph.ops.preprocessing import SHOWN, SPANS, Preprocessing, spans
+from weldnn.graph.types import BOOL, Array, Shape
 from weldnn.net.network import Net, start
 from weldnn.pictures.jpeg import Jpeg
 from weldnn.pictures.sources import CORES, GpuPictures, Item, count_of, items_of
+from weldnn.pictures.stated import Sizing
 from weldnn.pictures.views import NOTHING, Placed, View, table_of, views_of
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from weldnn.runtime.gpu import Gpu
 
 TABLE = "pictures"
+SIDES = "height", "width"
+"""The inputs whose lengths are the network's size, if that follows the picture's."""
 _DECODED_AT_ONCE = 256
 """JPEG files, whatever the network's batch."""
 _HOST_GROUP_BYTES = 512 << 20
@@ -27,11 +31,20 @@ _HOST_GROUP_BYTES = 512 << 20
 
 class Runner:
     def __init__(
-        self, net: Net, gpu: "Gpu | None", batch: int, settings: Preprocessing, decodes: bool, results: Any
+        self,
+        net: Net,
+        gpu: "Gpu | None",
+        batch: int,
+        settings: Preprocessing,
+        sizing: Sizing | None,
+        decodes: bool,
+        results: Any,
     ) -> None:
         """With `decodes` the GPU decodes what it can. `results` is the pipeline's method that reads the outputs."""
         self.net, self.gpu, self.batch, self.decodes = net, gpu, batch, decodes
-        self._settings, self._results = settings, weakref.WeakMethod[Any](results)
+        self.tiled: Callable[[Runner, Placed], Callable[[], list[Any]]] | None = None
+        """What takes the place of `start`, if pictures run in tiles."""
+        self._settings, self._sizing, self._results = settings, sizing, weakref.WeakMethod[Any](results)
         self._threads = ThreadPoolExecutor(CORES, "weldnn-decode")
         self._placer: Placer | None = None
         if gpu:
@@ -72,7 +85,7 @@ class Runner:
         count = sum(map(count_of, items))
         if left := count % self.batch:
             count += (self.batch if steady else min(self.batch, 1 << (left - 1).bit_length())) - left if self.gpu else 0
-        table = functools.partial(table_of, rows=count, settings=self._settings)
+        table = functools.partial(table_of, rows=count, spans=self._spans)
         if self._placer:
             return self._placer.place(items, table, count)
         views, faults = list[View](), dict[int, InputError]()
@@ -86,16 +99,33 @@ class Runner:
 
     def start(self, placed: Placed) -> Callable[[], list[Any]]:
         """Begins the runs, and gives the function that finishes them: with a result or an error for each picture."""
+        if self.tiled:
+            return self.tiled(self, placed)
         firsts = range(0, placed.pictures, self.batch) if len(placed.faults) < placed.pictures else ()
-        runs = [(first, start(self.net, {TABLE: _rows(placed.on_device, first, self.batch)})) for first in firsts]
-        table, faults, results = placed.table[: placed.pictures], placed.faults, self._results()
-        assert results
+        table, faults, most = placed.table[: placed.pictures], placed.faults, self.batch
+        runs = [self.begin(_rows(placed.on_device, first, most), table[first : first + most]) for first in firsts]
 
         def finish() -> list[Any]:
-            found = [one for first, run in runs for one in results(run(), table[first : first + self.batch])]
+            found = [one for run in runs for one in run()]
             return [faults.get(row) or found[row] for row in range(len(table))] if faults else found
 
         return finish
+
+    def begin(self, table: Any, used: Array) -> Callable[[], list[Any]]:
+        """The same for one run. `used` has the first rows of its table, on the host."""
+        feeds, results = {TABLE: table}, self._results()
+        assert results
+        if self._sizing:
+            size = self._size(tuple(used[0, SHOWN:SPANS].tolist())) if used[0, SHOWN] else self._settings.size
+            feeds |= {name: np.zeros(n, BOOL) for name, n in zip(SIDES, size, strict=True)}  # type: ignore[arg-type]
+        run = start(self.net, feeds)
+        return lambda: results(run(), used)
+
+    def _size(self, picture: Any) -> Any:
+        return self._sizing(picture) if self._sizing else self._settings.size
+
+    def _spans(self, picture: tuple[int, int]) -> Shape:
+        return spans(self._settings, picture, self._size(picture))
 
     def close(self) -> None:
         self.net.outputs = []  # Closing would work them out, for nobody.

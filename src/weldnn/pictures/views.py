@@ -1,12 +1,12 @@
 """Where a picture's pixels lie and how they are shown: its row of the table that the network reads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from weldnn.errors import InputError
-from weldnn.graph.ops.preprocessing import COLUMNS, ONE, SHOWN, SPANS, spans
+from weldnn.graph.ops.preprocessing import COLUMNS, ONE
 from weldnn.graph.types import INT64, Array, Shape
 
 RGB = tuple((np.eye(3, 4, dtype=INT64) * ONE).ravel().tolist())
@@ -62,6 +62,12 @@ class Placed(NamedTuple):
     """The table as the network's input. On a GPU it holds the pictures' memory."""
     held: object = None
 
+    def wait(self) -> None:
+        """Until the pictures are there, for a run that is given another table."""
+        if not isinstance(self.on_device, np.ndarray):
+            with self.on_device._gpu:
+                self.on_device._ready.synchronize()
+
 
 def from_luma_and_chroma(red: float, blue: float, full_range: bool) -> tuple[int, ...]:
     """The colours of YCbCr in whose luma red and blue have these shares."""
@@ -72,11 +78,9 @@ def from_luma_and_chroma(red: float, blue: float, full_range: bool) -> tuple[int
     return tuple(np.rint(np.column_stack([factors, offsets]) * ONE).astype(INT64).ravel().tolist())
 
 
-def table_of(views: Sequence[View], rows: int, settings: Any) -> Array:
-    """Rows beyond the views have no picture."""
+def table_of(views: Sequence[View], rows: int, spans: Callable[[tuple[int, int]], Shape]) -> Array:
+    """`spans` places a picture of a size in the input. Rows beyond the views have no picture."""
     table = np.zeros((rows, COLUMNS), INT64)
-    filled = table[: len(views)]
-    filled[:, :SPANS] = [(*planes, shift, *size, *colours, *shown) for planes, shift, size, colours, shown in views]
-    shown = filled[:, SHOWN:SPANS]
-    filled[:, SPANS:] = spans(settings, np.maximum(shown, 1)) * (shown[:, :1] > 0)
+    placed = {shown: spans(shown) if shown[0] else (0,) * 4 for shown in {view.shown for view in views}}
+    table[: len(views)] = [(*v.planes, v.shift, *v.size, *v.colours, *v.shown, *placed[v.shown]) for v in views]
     return table

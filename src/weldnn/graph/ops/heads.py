@@ -1,88 +1,89 @@
-"""From a network's raw outputs to its best boxes, best classes or mask."""
+"""From a network's raw outputs to its best classes, its masks or its maps."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from weldnn.graph.core import Value
-from weldnn.graph.op import Composite
-from weldnn.graph.ops.detection import Suppress, TopK
-from weldnn.graph.ops.index import Gather
-from weldnn.graph.types import FLOAT32, INT32, Array, DType, Shape, Unsupported
+from weldnn.graph.op import Composite, Primitive
+from weldnn.graph.ops.detection import TopK
+from weldnn.graph.types import FLOAT32, INT32, Array, DType, Shape, TensorType
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
 
-RESULTS = "boxes", "scores", "classes", "kept", "candidates"
-
-
-def grid(size: Shape, rows: int) -> Array | None:
-    """Column, row and stride of each cell of the feature maps from stride 8 up, if they have this many cells."""
-    cells = np.empty((0, 3), FLOAT32)
-    for stride in 8, 16, 32, 64:
-        down, across = np.indices([-(-n // stride) for n in size]).reshape(2, -1)
-        cells = np.concatenate([cells, np.stack([across, down, np.full_like(down, stride)], 1)])
-        if len(cells) == rows:
-            return cells
-    return None
+WORD = 32
+"""The pixels of a mask that one int32 holds."""
 
 
 @dataclass(frozen=True)
-class BestBoxes(Composite):
-    """Gives `RESULTS`: for each picture the best rows in order, which of them NMS keeps, and how many rows passed
-    the threshold. A row counts for its best class. Boxes are corners, as fractions of the network's input."""
+class Apply(Composite):
+    """The nodes that a function adds to a tracer. It holds code, so no engine can hold it."""
 
-    layout: str
-    size: Shape
-    threshold: float
-    overlap: float
-    capacity: int
+    function: Callable[..., Any]
 
-    def expand(self, b: Tracer, *outputs: Value) -> tuple[Value, ...]:
-        boxes, class_scores, objectness = self._decode(b, [b.cast(x, FLOAT32) for x in outputs])
-        batch, rows, _ = class_scores.shape
-        scores, classes = b.reduce(class_scores, "max", [2]), b.cast(b.reduce(class_scores, "argmax", [2]), INT32)
-        scores = scores if objectness is None else scores * objectness
-        candidates = b.reduce(b.cast(scores > self.threshold, INT32), "sum", [1, 2], keepdims=False)
-        scores, order = b.apply_many(TopK(1, min(self.capacity, rows)), [scores], 2)
-        boxes, classes = (b.apply(Gather(1), x, order) for x in (boxes, classes))
-        # Each class moves to a place of its own, so that one pass suppresses within all of them.
-        apart = b.activation(boxes, "clip", floor=-1.0, ceiling=2.0) + b.cast(classes, FLOAT32) * 4
-        kept = b.apply(Suppress(self.overlap), apart, b.reshape(scores > self.threshold, (batch, -1)))
-        return boxes, b.reshape(scores, kept.shape), b.reshape(classes, kept.shape), kept, candidates
+    def expand(self, b: Tracer, *inputs: Value) -> Any:
+        return self.function(b, *inputs)
 
-    def _decode(self, b: Tracer, outputs: list[Value]) -> tuple[Value, Value, Value | None]:
-        """(batch, rows, ...) of corners, of class scores, and of the objectness that those do not include yet."""
-        if self.layout == "ssd":
-            boxes, scores = outputs
-            return boxes, b.slice(scores, 2, 1, None), None
-        rows = b.transpose(outputs[0], (0, 2, 1)) if self.layout == "yolov8" else b.concat(outputs, 1)
-        batch, count, _ = rows.shape
-        centres, sizes = (b.reshape(b.slice(rows, 2, start, start + 2), (batch, count, 1, 2)) for start in (0, 2))
-        corners = centres + (b.map("exp", sizes) if self.layout == "yolox" else sizes) * np.array([[-0.5], [0.5]])
-        if self.layout == "yolox":
-            cells = grid(self.size, count)
-            if cells is None:
-                raise Unsupported(f"{count} rows are no grids of an input of {self.size}")
-            corners = (corners + cells[:, None, :2]) * cells[:, None, 2:]
-        if self.layout != "darknet":
-            corners = corners * (1 / np.array(self.size[::-1]))
-        objectness = b.slice(rows, 2, 4, 5) if self.layout in ("yolox", "yolov5") else None
-        return b.reshape(corners, (batch, count, 4)), b.slice(rows, 2, 4 + (self.layout != "yolov8"), None), objectness
+    def __str__(self) -> str:
+        return "pictures"
+
+
+@dataclass(frozen=True)
+class Paste(Primitive):
+    """Rectangles of pictures, sampled bilinearly from maps (n, height, width), row by row and one after another.
+
+    A row of `places` has a rectangle's map, where it starts in the result, its left and top, and its width and height.
+    A row of `frames` has the scale across and down and then the offsets, from a pixel to its position in the map.
+    What no rectangle fills is 0.
+    """
+
+    length: int
+    boundary: float | None = None
+    """If given, a pixel is a bit that says whether it is above this, and each row fills whole int32 from the lowest."""
+
+    exact_inputs = (0, 1, 2)
+
+    def infer(self, maps: TensorType, places: TensorType, frames: TensorType) -> TensorType:
+        return TensorType(FLOAT32 if self.boundary is None else INT32, (self.length,))
+
+    def reference(self, maps: Array, places: Array, frames: Array) -> Array:
+        y = np.zeros(self.length, maps.dtype if self.boundary is None else INT32)
+        for (index, start, *region), frame in zip(places.tolist(), frames, strict=True):
+            x = maps[index]
+            for axis, first, count, scale, offset in zip((1, 0), region, region[2:], frame, frame[2:], strict=False):
+                at = (np.arange(first, first + count, dtype=frame.dtype) * scale + offset).clip(0, x.shape[axis] - 1)
+                before, after = (x.take(at.astype(np.intp) + step, axis, mode="clip") for step in (0, 1))
+                x = before + (after - before) * np.expand_dims(at % 1, 1 - axis)
+            if self.boundary is not None:
+                bits = np.pad(x > self.boundary, ((0, 0), (0, -x.shape[1] % WORD)))
+                x = np.packbits(bits, bitorder="little").view(INT32)
+            y[start : start + x.size] = x.ravel()
+        return y
+
+    def __str__(self) -> str:
+        return "paste maps" if self.boundary is None else "paste masks"
 
 
 @dataclass(frozen=True)
 class BestClasses(Composite):
     classes: int
     top: int
-    logits: bool
+    logits: bool | None
+    """With None they are, unless they are shares that add up to 1."""
 
     def expand(self, b: Tracer, output: Value) -> tuple[Value, Value]:
         scores = b.cast(b.reshape(output, (-1, self.classes)), FLOAT32)
-        if self.logits:
+        if self.logits is None:
+            least, total = (b.reduce(scores, kind, [1]) for kind in ("min", "sum"))
+            scores = b.map(
+                "where", b.map("bit_and", least >= 0, b.map("abs", total - 1) < 0.01), scores, b.softmax(scores)
+            )
+        elif self.logits:
             scores = b.softmax(scores) if self.classes > 1 else b.map("sigmoid", scores)
         best, classes = b.apply_many(TopK(1, min(self.top, self.classes)), [scores], 2)
         return best, b.cast(classes, INT32)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ import numpy as np
 from weldnn.errors import InputError
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
-from weldnn.graph.types import FLOAT32, INT64, Array, DType, TensorType
+from weldnn.graph.types import FLOAT32, Array, DType, TensorType
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -32,15 +34,18 @@ class Preprocessing:
     """"stretch"; "letterbox" or "corner", which pad round or below and right of the picture; or "crop"."""
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
-    """The input is `(pixel - mean) / std`, with pixels from 0 to 255 and channels in the model's order."""
+    """The input is `(pixel - mean) / std`, with channels in the model's order. Pixels are from 0 to 255, or from 0 to 1
+    if these figures are fractions."""
     bgr: bool | None = None
     """Whether the model takes blue first."""
     fill: int | None = None
     """The grey of the padding."""
     crop: float | None = None
-    """How much of the picture "crop" keeps, along the side that it cuts less."""
+    """How much of the picture "crop" keeps along the side that it cuts less, and "stretch" along both."""
     antialias: bool | None = None
-    """Shrink as Pillow's bilinear filter does, and not as OpenCV's."""
+    """Shrink as Pillow's filters do, and not as OpenCV's."""
+    cubic: bool | None = None
+    """Resize with Pillow's bicubic filter, and not a bilinear one."""
 
     def __post_init__(self) -> None:
         rules: dict[str, tuple[Any, str]] = {
@@ -69,23 +74,43 @@ def stated(settings: Preprocessing) -> dict[str, Any]:
     return {f.name: value for f in fields(settings) if (value := getattr(settings, f.name)) is not None}
 
 
-def completed(given: Preprocessing, implied: Preprocessing) -> Preprocessing:
-    plain = Preprocessing(fit="stretch", mean=0, std=255, bgr=False, fill=114, crop=1.0, antialias=False)
-    return replace(plain, **stated(implied) | stated(given))
+def in_fractions(given: Preprocessing) -> bool:
+    """Whether the mean and the deviation are of pixels from 0 to 1, as PyTorch's users know them."""
+    mean, std = (np.abs(np.ravel(() if figures is None else figures)) for figures in (given.mean, given.std))
+    small = ((mean > 0) & (mean < 1)).any() and (mean <= 1).all(), (std < 1).any()
+    if (small[0] and (std > 1).any()) or (small[1] and (np.append(mean, std) > 1).any()):
+        raise InputError(
+            f"mean {given.mean} and std {given.std} are on different scales: give both for pixels from 0 to 255, or "
+            "both for pixels from 0 to 1"
+        )
+    return bool(small[0] or small[1])
 
 
-def spans(settings: Any, sizes: Array) -> Array:
-    """For each height and width: where such a picture starts in the input and its length there, down and across."""
-    size = np.array(settings.size)
+def completed(given: Preprocessing, *implied: Preprocessing) -> Preprocessing:
+    """Each field from the first of these that has it, for pixels from 0 to 255."""
+    plain = Preprocessing(fit="stretch", mean=0, std=255, bgr=False, fill=114, crop=1.0, antialias=False, cubic=False)
+    own = stated(given)
+    if in_fractions(given):
+        own |= {name: np.multiply(own[name], 255.0).round(6) for name in own.keys() & {"mean", "std"}}
+    return replace(plain, **ChainMap(own, *map(stated, implied)))
+
+
+@functools.lru_cache(maxsize=4096)
+def spans(settings: Any, picture: tuple[int, int], size: tuple[int, int]) -> tuple[int, ...]:
+    """Where a picture starts in an input of this size and its length there, down and across."""
     if settings.fit == "stretch":
-        return np.broadcast_to([0, size[0], 0, size[1]], (len(sizes), 4))
-    ratios = size / sizes
-    ratio = ratios.max(1, keepdims=True) / settings.crop if settings.fit == "crop" else ratios.min(1, keepdims=True)
-    placed = np.zeros((len(sizes), 4), INT64)
-    placed[:, 1::2] = lengths = np.maximum(np.rint(sizes * ratio), 1)
-    if settings.fit != "corner":
-        placed[:, ::2] = (size - lengths) / 2
-    return placed
+        lengths = [round(n / settings.crop) for n in size]
+    else:
+        ratios = [n / own for n, own in zip(settings.size, picture, strict=True)]
+        ratio = max(ratios) / settings.crop if settings.fit == "crop" else min(ratios)
+        lengths = [max(round(own * ratio), 1) for own in picture]
+    starts = [0 if settings.fit == "corner" else int((n - length) / 2) for n, length in zip(size, lengths, strict=True)]
+    if settings.fit == "crop" and settings.antialias:  # As torchvision rounds.
+        shorter = lengths[ratios.index(max(ratios))], picture[ratios.index(max(ratios))]
+        lengths = [max(own * shorter[0] // shorter[1], n) for own, n in zip(picture, size, strict=True)]
+        halved = math.floor if settings.cubic else round  # transformers, whose crops are bicubic, rounds down.
+        starts = [-halved((length - n) / 2) for n, length in zip(size, lengths, strict=True)]
+    return starts[0], lengths[0], starts[1], lengths[1]
 
 
 PLANES, SHIFT, SIZE, COLOURS, SHOWN, SPANS, COLUMNS = 0, 9, 10, 12, 24, 26, 30
@@ -110,6 +135,7 @@ class ReadPictures(Primitive):
     antialias: bool
     fill: int
     bgr: bool
+    cubic: bool = False
 
     def infer(self, table: TensorType) -> TensorType:
         return TensorType(FLOAT32, (table.shape[0], 3, *self.size))
@@ -134,10 +160,16 @@ class ReadPictures(Primitive):
         """Along one axis: the first position that the picture covers, and each one's pixels and their weights."""
         own, size, (start, length) = row[SIZE + axis], self.size[axis], row[SPANS + 2 * axis :][:2]
         first, scale = max(start, 0), own / max(length, 1)
-        reach = max(scale, 1) if self.antialias else 1
+        unit = max(scale, 1) if self.antialias else 1
+        reach = unit * (1 + self.cubic)
         centres = (np.arange(first, min(start + length, size))[:, None] - start + 0.5) * scale - 0.5
         at = np.floor(centres - reach) + 1 + np.arange(math.ceil(2 * reach))
-        weights = np.maximum(1 - np.abs(at - centres) / reach, 0) * ((at >= 0) & (at < own))
+        d = np.abs(at - centres) / unit
+        if self.cubic:
+            weights = np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (1 - d) * np.maximum(2 - d, 0) ** 2 / 2)
+        else:
+            weights = np.maximum(1 - d, 0)
+        weights *= (at >= 0) & (at < own)
         return first, at.clip(0, own - 1).astype(np.intp), (weights / weights.sum(1, keepdims=True)).astype(FLOAT32)
 
     def __str__(self) -> str:
@@ -149,6 +181,16 @@ def _plane(address: int, down: int, across: int, height: int, width: int) -> Arr
     return np.asarray(SimpleNamespace(__array_interface__=described | {"strides": (down, across)}))
 
 
+def luma(b: Tracer, x: Value) -> Value:
+    red, green, blue = (b.slice(x, 1, index, index + 1) * share for index, share in enumerate(_LUMA))
+    return red + green + blue
+
+
+def input_size(fixed: Any, sides: Sequence[Value]) -> Any:
+    """A size that follows the picture's comes as the lengths of two more inputs, so that each size has its plan."""
+    return tuple(side.shape[0] for side in sides) or fixed
+
+
 @dataclass(frozen=True)
 class Prepare(Composite):
     """A table of pictures to a network's input."""
@@ -158,12 +200,11 @@ class Prepare(Composite):
     channels_last: bool
     dtype: DType
 
-    def expand(self, b: Tracer, table: Value) -> Value:
-        s = self.settings
-        x = b.apply(ReadPictures(s.size, s.antialias, s.fill, s.bgr and self.channels == 3), table)
+    def expand(self, b: Tracer, table: Value, *sides: Value) -> Value:
+        s, size = self.settings, input_size(self.settings.size, sides)
+        x = b.apply(ReadPictures(size, s.antialias, s.fill, s.bgr and self.channels == 3, s.cubic), table)
         if self.channels == 1:
-            red, green, blue = (b.slice(x, 1, index, index + 1) * share for index, share in enumerate(_LUMA))
-            x = red + green + blue
+            x = luma(b, x)
         x = (x - np.reshape(s.mean, (-1, 1, 1)).astype(FLOAT32)) * (1 / np.reshape(s.std, (-1, 1, 1)))
         if self.dtype.kind != "f":
             limits = np.iinfo(self.dtype)

@@ -20,24 +20,32 @@ UNIT = tl.constexpr(1 / preprocessing.ONE)
 
 
 @triton.jit
-def _axis(row: tl.tensor, position: tl.tensor, AXIS: tl.constexpr, ANTIALIAS: tl.constexpr) -> tl.tuple:
+def _axis(
+    row: tl.tensor, position: tl.tensor, AXIS: tl.constexpr, ANTIALIAS: tl.constexpr, CUBIC: tl.constexpr
+) -> tl.tuple:
     """Whether the picture covers each position, its size, and the filter: first tap, distance to it, slope, taps."""
     size, start = tl.load(row + SIZE + AXIS).to(tl.int32), tl.load(row + SPANS + 2 * AXIS).to(tl.int32)
     length = tl.load(row + SPANS + 2 * AXIS + 1).to(tl.int32)
     at = position.to(tl.int32) - start
     scale = tl.math.div_rn(size.to(tl.float32), tl.maximum(length, 1).to(tl.float32))
-    reach = tl.maximum(scale * ANTIALIAS, 1.0)
+    unit = tl.maximum(scale * ANTIALIAS, 1.0)
+    reach = unit * 2 if CUBIC else unit
     centre = (at.to(tl.float32) + 0.5) * scale - 0.5
     first = tl.floor(centre - reach) + 1
     taps = tl.ceil(2 * reach).to(tl.int32)
-    return (at >= 0) & (at < length), size, first.to(tl.int32), first - centre, 1 / reach, taps
+    return (at >= 0) & (at < length), size, first.to(tl.int32), first - centre, 1 / unit, taps
 
 
 @triton.jit
-def _tap(axis: tl.tuple, tap: tl.tensor) -> tl.tuple:
+def _tap(axis: tl.tuple, tap: tl.tensor, CUBIC: tl.constexpr) -> tl.tuple:
     """A pixel along the axis, and its weight, which is 0 outside the picture."""
     covered, size, first, distance, slope, _ = axis
-    at, weight = first + tap, tl.maximum(1 - tl.abs(distance + tap) * slope, 0.0)
+    at, d = first + tap, tl.abs(distance + tap) * slope
+    if CUBIC:
+        left = tl.maximum(2 - d, 0.0)
+        weight = tl.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (1 - d) * left * left * 0.5)
+    else:
+        weight = tl.maximum(1 - d, 0.0)
     return at, tl.where(covered & (at >= 0) & (at < size), weight, 0.0)
 
 
@@ -49,7 +57,7 @@ def _plane(row: tl.tensor, INDEX: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _read(plane: tl.tuple, y: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    return tl.load(plane[0] + y * plane[1] + x * plane[2], weight > 0, 0).to(tl.float32) * weight
+    return tl.load(plane[0] + y * plane[1] + x * plane[2], weight != 0, 0).to(tl.float32) * weight
 
 
 @triton.jit
@@ -62,20 +70,21 @@ def read_pictures(
     width: int,
     fill: float,
     ANTIALIAS: tl.constexpr,
+    CUBIC: tl.constexpr,
     BGR: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
     index, blocks = begin(schedule), (pixels + BM - 1) // BM
     row, p = table + index // blocks * COLUMNS, (index % blocks * BM + tl.arange(0, BM))[:, None]
-    down, along = _axis(row, p // across, 0, ANTIALIAS), _axis(row, p % across, 1, ANTIALIAS)
+    down, along = _axis(row, p // across, 0, ANTIALIAS, CUBIC), _axis(row, p % across, 1, ANTIALIAS, CUBIC)
     first, second, third, shift = _plane(row, 0), _plane(row, 1), _plane(row, 2), tl.load(row + SHIFT).to(tl.int32)
     a, b = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, 1), tl.float32)
     c, total = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, 1), tl.float32)
     for i in range(down[5]):
-        y, y_weight = _tap(down, i)
+        y, y_weight = _tap(down, i, CUBIC)
         for j in range(along[5]):
-            x, x_weight = _tap(along, j)
+            x, x_weight = _tap(along, j, CUBIC)
             weight = y_weight * x_weight
             a += _read(first, y, x, weight)
             b += _read(second, y >> shift, x >> shift, weight)
@@ -116,6 +125,7 @@ class PictureReading(Task[Block]):
             "width": Aligned(self.out.width),
             "fill": Real(self.op.fill),
             "ANTIALIAS": float(self.op.antialias),
+            "CUBIC": self.op.cubic,
             "BGR": self.op.bgr,
             "BM": config.pixels,
             "BN": power_of_two(self.out.width),
