@@ -9,11 +9,11 @@ PREPROCESSOR, CONFIGURATION = "preprocessor_config.json", "config.json"
 
 def model_in(folder: Path) -> Path:
     found = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
-    if len(chosen := [path for path in found if path.name == "model.onnx"][:1] or found) == 1:
-        return chosen[0]
-    if found:
-        raise ModelError(f"{folder}: name one of its models: {', '.join(map(str, found))}")
-    raise ModelError(f"{folder}: cannot read the model: the folder holds no .onnx file; export one to model.onnx there")
+    usual = [path for path in found if path.name == "model.onnx"]
+    if usual or (len(found) == 1 and descriptions(found[0], in_folder=True)):
+        return (usual or found)[0]
+    advice = f"name one of {', '.join(map(str, found))}" if found else "export it to ONNX"
+    raise ModelError(f"{folder}: cannot read the model: the folder has no model.onnx; {advice}")
 
 
 def descriptions(model: Path, in_folder: bool) -> dict[str, str]:

@@ -30,6 +30,10 @@ class File(NamedTuple):
         return self.path.lower().endswith(_VIDEOS)
 
     @property
+    def target(self) -> Path | None:
+        return Path(self.copy) if self.copy else None
+
+    @property
     def written(self) -> tuple[str, ...]:
         """The copy and, for a photo, what may go beside it: a segmenter's mask, a map, or raw outputs."""
         if not self.copy:
