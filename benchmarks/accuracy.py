@@ -127,7 +127,7 @@ def cells(side):
     return np.indices((side, side))[::-1].reshape(2, -1).T
 
 
-class yolox_nano(Coco):  # noqa: N801  It is its file's name.
+class yolox_nano(Coco):
     def prepare(self, path):
         photo, square = cv2.imread(path), np.full((416, 416, 3), 114, np.float32)
         photo = cv2.resize(photo, [n * 416 // max(photo.shape[:2]) for n in photo.shape[1::-1]])

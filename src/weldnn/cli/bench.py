@@ -9,50 +9,65 @@ import numpy as np
 import typer
 
 import weldnn
-from weldnn.cli import arrays, display, options
+from weldnn.cli import arrays, calibrating, display, options
+from weldnn.cli import picture_options as pictures
 from weldnn.errors import InputError
+from weldnn.graph.options import EIGHT_BITS
 from weldnn.graph.types import Array
 from weldnn.net import measuring, signature
-from weldnn.net.loading import read_graph
+from weldnn.net.loading import read_model
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 3, 1000
 
 
 def bench(
+    context: typer.Context,
     model: options.Model,
     sample: options.Sample = None,
     weights: options.Weights = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
-    precision: options.PrecisionOrOwn = None,
+    precision: options.Precision = None,
     tune: options.Tune = False,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
     keep_fp32: options.KeepFp32 = None,
+    calibrate: options.Calibrate = None,
     runs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many runs to time. By default, two seconds' worth.")
     ] = None,
+    size: pictures.Size = None,
+    fit: pictures.Fit = None,
+    mean: pictures.Mean = None,
+    std: pictures.Std = None,
+    bgr: pictures.Bgr = None,
+    fill: pictures.Fill = None,
+    crop: pictures.Crop = None,
+    antialias: pictures.Antialias = None,
+    cubic: pictures.Cubic = None,
 ) -> None:
     """Time a model: on the GPU, from host to host, and layer by layer."""
     given, start = options.parse_shapes(shape), time.perf_counter()
-    graph = read_graph(model, weights)
+    graph, own = read_model(model, weights)
     reading = time.perf_counter() - start
     feeds = arrays.sample(graph, sample, given)
     shapes, start = {name: array.shape for name, array in feeds.items()}, time.perf_counter() - reading
+    own = own.in_precision(precision)
     with weldnn.load(
         graph,
         device=device,
-        precision=precision,
+        precision=own.precision,
         outputs=tensor or None,
         shapes=shapes,
         tune=tune,
-        keep_fp32=keep_fp32 or (),
+        keep_fp32=[*own.keep_fp32, *(keep_fp32 or ())],
+        calibration=calibrating.inputs_for(context.params, device, shapes) or own.scales,
     ) as net:
         loading = time.perf_counter() - start
         report = {
             "model": str(model),
             "device": net.device,
-            "precision": "fp32" if net.device == "cpu" else net.precision,
+            "precision": "fp32" if net.device == "cpu" and net.precision not in EIGHT_BITS else net.precision,
         }
         timings = {"inputs": shapes, "load_seconds": loading, **_measure(net, feeds, runs)}
     if as_json:

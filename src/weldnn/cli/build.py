@@ -7,13 +7,15 @@ from typing import Annotated, Any
 import typer
 
 import weldnn
-from weldnn.cli import display, options
+from weldnn.cli import calibrating, display, options
+from weldnn.cli import picture_options as pictures
 from weldnn.errors import InputError
 from weldnn.formats import ENGINE_EXTENSION
 from weldnn.net.measuring import planned_shapes
 
 
 def build(
+    context: typer.Context,
     model: options.Model,
     weights: options.Weights = None,
     output: Annotated[
@@ -23,11 +25,21 @@ def build(
         ),
     ] = None,
     device: options.Device = "auto",
-    precision: options.PrecisionOrOwn = None,
+    precision: options.Precision = None,
     tune: Annotated[bool, typer.Option(help="Time candidate kernels, and save the fastest.")] = True,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
     keep_fp32: options.KeepFp32 = None,
+    calibrate: options.Calibrate = None,
+    size: pictures.Size = None,
+    fit: pictures.Fit = None,
+    mean: pictures.Mean = None,
+    std: pictures.Std = None,
+    bgr: pictures.Bgr = None,
+    fill: pictures.Fill = None,
+    crop: pictures.Crop = None,
+    antialias: pictures.Antialias = None,
+    cubic: pictures.Cubic = None,
 ) -> None:
     """Save a model as an engine: one file that starts at once, without compiling."""
     target = output or Path(model.stem + ENGINE_EXTENSION)
@@ -38,15 +50,17 @@ def build(
             raise InputError(f"{target} would overwrite {source}: name another file with --output")
     if not os.access(target.parent, os.W_OK):  # Known now, rather than after tuning.
         raise InputError(f"{target}: its folder is missing or cannot be written")
+    shapes = _sets_of_shapes(shape or [])
     with weldnn.load(
         model,
         weights,
         device=device,
         precision=precision,
         outputs=tensor or None,
-        shapes=_sets_of_shapes(shape or []) or None,
+        shapes=shapes or None,
         tune=tune,
         keep_fp32=keep_fp32 or (),
+        calibration=calibrating.inputs_for(context.params, device, shapes[0] if shapes else None),
     ) as net:
         net.save(target)
         prepared = planned_shapes(net)

@@ -8,36 +8,46 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from weldnn.cli import arrays, display, options
-from weldnn.graph.options import Options
+from weldnn.cli import arrays, calibrating, display, options
+from weldnn.cli import picture_options as pictures
+from weldnn.graph.options import EIGHT_BITS
 from weldnn.net import comparison, signature
-from weldnn.net.loading import read_graph
 
 
 def check(
+    context: typer.Context,
     model: options.Model,
     sample: options.Sample = None,
     weights: options.Weights = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
     keep_fp32: options.KeepFp32 = None,
+    calibrate: options.Calibrate = None,
     tolerance: Annotated[
         float | None,
         typer.Option(min=0, max=1, metavar="SHARE", help="The error allowed, as a share of a tensor's largest value."),
     ] = None,
+    size: pictures.Size = None,
+    fit: pictures.Fit = None,
+    mean: pictures.Mean = None,
+    std: pictures.Std = None,
+    bgr: pictures.Bgr = None,
+    fill: pictures.Fill = None,
+    crop: pictures.Crop = None,
+    antialias: pictures.Antialias = None,
+    cubic: pictures.Cubic = None,
 ) -> None:
     """Compare a device and precision with the reference, and name the first layer that departs."""
-    graph = read_graph(model, weights)
-    chosen = Options(precision).keeping(graph, keep_fp32 or [])
-    graph = graph.select(tensor) if tensor else graph
+    graph, chosen = calibrating.settled(context.params, device, options.parse_shapes(shape))
+    precision = chosen.precision
     feeds = arrays.sample(graph, sample, options.parse_shapes(shape))
     _, shapes = signature.admit_shapes(graph, {name: array.shape for name, array in feeds.items()})
     feeds = {name: x if x.shape == shapes[name] else x[:1] for name, x in feeds.items()}  # Pictures may run apart.
     report = comparison.compare(graph, feeds, device, chosen, tolerance)
-    if report.device == "cpu" and precision != "fp32":
+    if report.device == "cpu" and precision not in ("fp32", *EIGHT_BITS):
         display.note(f"warning: the CPU computes in float32, so this says nothing about {precision}")
         precision = "fp32"
     if as_json:

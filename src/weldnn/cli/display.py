@@ -26,6 +26,8 @@ _OPTIONS = {
     "Preprocessing(size=...)": "--size",
     "raise capacity=": "raise --capacity",
     "outputs= picks": "--tensor picks",
+    "give calibration=": "give --calibrate FOLDER",
+    "calibration= ": "--calibrate ",
     "keep_fp32: ": "--keep-fp32: ",
 }
 """How the library's messages name its arguments, and what the command calls them."""

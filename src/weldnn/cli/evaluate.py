@@ -43,6 +43,7 @@ def evaluate(
     tune: options.Tune = False,
     tensor: options.Tensors = None,
     keep_fp32: options.KeepFp32 = None,
+    calibrate: options.Calibrate = None,
     labels: pictures.Labels = None,
     task: pictures.Task = None,
     layout: pictures.Layout = None,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from weldnn.cli import display
+from weldnn.cli.calibrating import scales_for
 from weldnn.cli.picture_results import progress
 from weldnn.cli.pictures import chosen, note_assumptions
 from weldnn.errors import InputError
@@ -13,7 +14,7 @@ from weldnn.evaluation.labels import read_labels
 from weldnn.evaluation.outcome import Outcome, outcome_of, speed
 from weldnn.evaluation.scores import Figures, accuracy, agreement
 from weldnn.evaluation.truth import Truth
-from weldnn.graph.options import Options
+from weldnn.graph.options import EIGHT_BITS, Options
 from weldnn.jobs.files import find
 from weldnn.pictures.pipeline import Pipeline
 from weldnn.pictures.tasks import TASKS
@@ -55,12 +56,22 @@ def compare(
         truth, classes = _labels(pipeline, task, folder, paths, annotations, rule)
     paths = list(truth.pictures) if truth else paths
     own = model.engine.options.precision if model.engine else "fp32"
-    precisions = precisions or ["fp32", "fp16" if own == "fp32" else own]
+    source = given.get("calibrate")
+    precisions = precisions or ["fp32", *(["fp16", "int8"] if source else ["fp16" if own == "fp32" else own])]
+    if source and not set(precisions) & set(EIGHT_BITS):
+        raise InputError("--calibrate is for --precision int8 or fp8")
+    # These come first, so that a fault in them does not cost the runs in floats.
+    scales = {
+        precision: scales_for(source, model, task, settings | {"precision": precision})
+        for precision in dict.fromkeys(precisions)
+        if precision in EIGHT_BITS
+    }
     precisions = list(dict.fromkeys(["fp32"] * ("fp32" in precisions or not truth) + precisions))
 
     rows, faults, reference = list[dict[str, Any]](), dict[str, str](), None
     for precision in precisions:
-        with TASKS[task](model, **settings | {"precision": precision}) as pipeline:
+        settings |= {"precision": precision, "calibration": scales.get(precision)}
+        with TASKS[task](model, **settings) as pipeline:
             outcome = _run(pipeline, precision, paths, truth, faults)
             row = {"precision": precision, "device": pipeline.device, "batch": pipeline.batch}
             row |= {"pictures": len(outcome.sizes), "pictures_per_second": speed(pipeline, list(outcome.sizes))}

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import typer
 
 from weldnn import formats
-from weldnn.cli import display, dump, options
-from weldnn.errors import DeviceError
+from weldnn.cli import calibrating, display, dump, options
+from weldnn.cli import picture_options as pictures
+from weldnn.errors import DeviceError, InputError
 from weldnn.graph.core import Graph
 from weldnn.graph.custom import HostLayer
 from weldnn.graph.options import Options
 from weldnn.graph.trace import DataDependentShape, specialize
 from weldnn.graph.types import TensorSpec
 from weldnn.net import signature
-from weldnn.net.loading import read_graph
 from weldnn.plan.plan import BufferKind, Plan
 from weldnn.stages.flow import Flow
 from weldnn.stages.questions import Onward
@@ -24,34 +24,45 @@ from weldnn.stages.tracing import first_state, trace
 
 
 def inspect(
+    context: typer.Context,
     model: options.Model,
     weights: options.Weights = None,
     as_json: options.Json = False,
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
     keep_fp32: options.KeepFp32 = None,
+    calibrate: options.Calibrate = None,
     folder: Annotated[
         Path | None,
         typer.Option(
             "--dump", metavar="DIR", help="Write the graph after each pass, the buffers and the kernels here."
         ),
     ] = None,
+    size: pictures.Size = None,
+    fit: pictures.Fit = None,
+    mean: pictures.Mean = None,
+    std: pictures.Std = None,
+    bgr: pictures.Bgr = None,
+    fill: pictures.Fill = None,
+    crop: pictures.Crop = None,
+    antialias: pictures.Antialias = None,
+    cubic: pictures.Cubic = None,
 ) -> None:
     """Show a model's inputs and outputs, its fused launches and its memory. Needs no GPU and no weights."""
     from weldnn.compiler import planner  # Late, so that the other commands start without Triton.
 
     given = options.parse_shapes(shape)
     if weights is None and formats.kind_of(formats.open_model(model)) in formats.WEIGHTS_OF:
+        if calibrate:
+            raise InputError("--calibrate needs the model's --weights")
         weights = "random"
-    graph = read_graph(model, weights)
-    settings = Options(precision).keeping(graph, keep_fp32 or [])
-    graph = graph.select(tensor) if tensor else graph
+    gpu, target = _target()
+    graph, settings = calibrating.settled(context.params | {"weights": weights}, "cuda" if gpu else "cpu", given)
     stages = dump.Stages(folder)
     stages.add("as read", graph)
     concrete, parts = _concrete(graph, given)
     stages.add("specialize", concrete)
-    gpu, target = _target()
     plans, launches = list[Plan](), list[dict[str, Any]]()
     for part in parts:
         if on_host := [node for node in part.nodes if isinstance(node.op, HostLayer)]:
@@ -63,8 +74,10 @@ def inspect(
         launches += [_launch(x.label, x.names, x.kernel.name, x.grid, x.flops, x.traffic) for x in plan.launches]
         if folder and len(plans) == 1:
             dump.write_plan(folder, plan, [choice.config for choice in choices])
-    report = {"model": str(model), "gpu": gpu, "arch": target.arch, "precision": precision}
+    report = {"model": str(model), "gpu": gpu, "arch": target.arch, "precision": settings.precision}
     report |= _report(concrete, plans, launches)
+    if settings.scales:
+        report |= _eight_bits(parts, settings)
     if as_json:
         print(json.dumps(report))
     else:
@@ -110,6 +123,15 @@ def _launch(
     return {"operation": operation, "layers": layers, "kernel": kernel, "grid": grid, "flops": flops, "bytes": traffic}
 
 
+def _eight_bits(parts: list[Graph], settings: Options) -> dict[str, Any]:
+    from weldnn.passes import simplify
+    from weldnn.passes.calibrated import float_products
+
+    found = [float_products(simplify(part), settings) for part in parts]
+    others = [{"layers": node.names, "reason": reason} for _, nodes in found for node, reason in nodes]
+    return {"products_in_8_bits": sum(count for count, _ in found), "products_in_floats": others}
+
+
 def _report(graph: Graph, plans: list[Plan], launches: list[dict[str, Any]]) -> dict[str, Any]:
     def total(kind: BufferKind) -> int:
         return sum(plan.block_bytes(kind) for plan in plans)
@@ -146,6 +168,10 @@ def _show(report: dict[str, Any], graph: Graph) -> None:
             for index, launch in enumerate(launches)
         ),
     )
+    if floats := report.get("products_in_floats"):
+        print()
+        table = ([display.layers(one["layers"]), one["reason"]] for one in floats)
+        display.table({f"Not in {report['precision']}": "<", "Why": "<"}, table)
     rows = [("Model", report["model"])]
     for name, port in report["inputs"].items():
         planned, stated = TensorSpec(name, **port), graph.specs[name]
@@ -159,5 +185,8 @@ def _show(report: dict[str, Any], graph: Graph) -> None:
         ("Launches", f"{len(launches)}, of {report['kernels']} kernels, doing {flops / 1e9:,.2f} GFLOP"),
         ("Memory", f"{display.size(sum(memory.values()))}: {parts}"),
     ]
+    if floats is not None:
+        count = report["products_in_8_bits"]
+        rows.append(("8 bits", f"{count} of {display.count(count + len(floats), 'product')}"))
     print()
     display.facts(rows)

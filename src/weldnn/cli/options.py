@@ -27,12 +27,18 @@ Weights = Annotated[
     ),
 ]
 Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="auto, cuda, cuda:N, cpu or interpret.")]
-Precision = Annotated[str, typer.Option("--precision", "-p", metavar="TYPE", help="fp32, tf32, fp16 or bf16.")]
-PrecisionOrOwn = Annotated[
+Precision = Annotated[
     str | None,
     typer.Option(
-        "--precision", "-p", metavar="TYPE", help="fp32, tf32, fp16 or bf16. By default an engine's own, or else fp32."
+        "--precision",
+        "-p",
+        metavar="TYPE",
+        help="fp32, tf32, fp16, bf16, int8 or fp8. By default an engine's own, or else fp32.",
     ),
+]
+Calibrate = Annotated[
+    Path | None,
+    typer.Option("--calibrate", metavar="FOLDER", help="For int8 and fp8: typical photos, or .npy or .npz files."),
 ]
 Shapes = Annotated[
     list[str] | None,

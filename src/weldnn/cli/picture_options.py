@@ -19,7 +19,7 @@ PREPROCESSING = "size", "fit", "mean", "std", "bgr", "fill", "crop", "antialias"
 RAY = "ray", "ray_address", "workers"
 OF_RECORDS = "task", *OF_ANY_TASK, *PREPROCESSING
 """Those that change the records, and so must stay the same for --resume."""
-NAMES = *OF_RECORDS, "batch", "decoder", "results", "resume", *RAY
+NAMES = *OF_RECORDS, "calibrate", "batch", "decoder", "results", "resume", *RAY
 
 
 def _option(panel: str, flag: str, metavar: str | None, help: str, **more: Any) -> Any:

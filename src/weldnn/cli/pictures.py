@@ -3,22 +3,19 @@
 import contextlib
 import functools
 import gc
-import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from weldnn.cli import display, picture_options
+from weldnn.cli import calibrating, display, picture_options
 from weldnn.cli.picture_results import Report
+from weldnn.cli.preprocessing import note_preprocessing, preprocessing_of
 from weldnn.cli.resuming import journalled, remaining, settings_of
-from weldnn.errors import InputError
+from weldnn.devices.opening import find_gpu
+from weldnn.errors import DeviceError, InputError
 from weldnn.files import remove_partials
-from weldnn.formats.hugging_face import PREPROCESSOR
-from weldnn.graph.ops.preprocessing import in_fractions, stated
 from weldnn.jobs.files import find, of_feeds, protect, without_copies
 from weldnn.jobs.live import Feed, is_live
 from weldnn.jobs.ray import run_on_ray
@@ -28,7 +25,7 @@ from weldnn.pictures.heads import fitting
 from weldnn.pictures.model import Model
 from weldnn.pictures.pipeline import Pipeline, runner_of
 from weldnn.pictures.tasks import TASKS, task_of
-from weldnn.vision import Detector, Preprocessing
+from weldnn.vision import Detector
 
 _SMALL_BATCH, _MANY_PHOTOS = 8, 256
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -70,6 +67,8 @@ def run_pictures(
         protect(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
         if journal and resume:
             files = remaining(journal, files)
+        where = {"device": _device_here(settings["device"])} if on_ray else {}  # Once, for every worker.
+        settings["calibration"] = calibrating.scales_for(given.get("calibrate"), model, task, settings | where)
         # With Ray, this one only checks the arguments before any worker starts.
         here = settings | ({"device": "cpu", "tune": False} if on_ray else {})
         pipeline = stack.enter_context(TASKS[task](model, **here))
@@ -124,6 +123,7 @@ def _run_live(
             journal.keep_all()
             if journal.resumed:
                 remove_partials(file.copy for file in files if file.copy)
+        settings["calibration"] = calibrating.scales_for(given.get("calibrate"), model, task, settings)
         pipeline = stack.enter_context(TASKS[task](model, **settings))
         note_assumptions(model, pipeline, task, given)
         records = run_live(pipeline, dict(zip(feeds, files, strict=True)), stack.enter_context(_until_stopped()))
@@ -149,11 +149,18 @@ def _until_stopped() -> Iterator[Callable[[], bool]]:
         stop()
 
 
+def _device_here(device: str) -> str:
+    """The machine that hands out a job may have no GPU."""
+    with contextlib.suppress(DeviceError):
+        return gpu.device if (gpu := find_gpu("cuda" if device == "auto" else device)) else "cpu"
+    return "cpu"
+
+
 def chosen(
     path: Path, weights: str | None, loading: dict[str, Any], given: dict[str, Any], photos: int | None
 ) -> tuple[Model, str, dict[str, Any]]:
     """The model, its task, and the arguments of that task's pipeline. `photos` is None if there is video."""
-    preprocessing = _preprocessing(given)
+    preprocessing = preprocessing_of(given)
     model = Model(path, weights, loading["outputs"], preprocessing.size)
     settings, of_tasks = (
         {name: given[name] for name in picture_options.OF_ANY_TASK if name in given},
@@ -179,38 +186,8 @@ def _batching(given: dict[str, Any], photos: int | None) -> dict[str, Any]:
     return {"decoder": given.get("decoder", "cpu" if few else "auto"), "batch": given.get("batch", few)}
 
 
-def _preprocessing(given: dict[str, Any]) -> Preprocessing:
-    fields = {name: given[name] for name in picture_options.PREPROCESSING if name in given}
-    for name, kind, example in ("size", int, "384x640"), ("mean", float, "104,117,123"), ("std", float, "58,57,57"):
-        if name in fields:
-            try:
-                numbers = tuple(map(kind, re.split(r"\s*[xX×,]\s*|\s+", fields[name].strip("()[], "))))
-            except ValueError:
-                raise InputError(f"--{name} {fields[name]!r} is neither a number nor like {example}") from None
-            fields[name] = numbers[0] if len(numbers) == 1 else numbers
-    try:
-        return Preprocessing(**fields)
-    except InputError as error:
-        raise InputError(f"--{error}") from None
-
-
 def note_assumptions(model: Model, pipeline: Pipeline[Any], task: str, given: dict[str, Any]) -> None:
-    """Lists the options that would state what neither the caller nor the model's format did."""
-    if in_fractions(_preprocessing(given)):
-        display.note("--mean and --std are taken to be of pixels from 0 to 1, and multiplied by 255")
-    if model.darknet:
-        return
-    if PREPROCESSOR in model.graph.metadata and not model.stated.ultralytics:
-        display.note(f"preprocessing as {PREPROCESSOR} says")
-    known = {*given, *stated(model.stated.preprocessing)}
-    if model.stated.ultralytics or model.stated.task == task:
-        known |= {"task", "layout"} | ({"mean", "std", "bgr"} if model.stated.ultralytics else set())
-    if task == "enhance":
-        known.add("fit")
     used = {"layout": pipeline.layout} if isinstance(pipeline, Detector) else {"task": task}
-    used |= {name: stated(pipeline.preprocessing)[name] for name in ("fit", "mean", "std")}
-    words = [f"--{name} {','.join(map(str, np.ravel(value)))}" for name, value in used.items() if name not in known]
-    if "bgr" not in known and model.channels == 3:
-        words.append("--bgr" if pipeline.preprocessing.bgr else "--rgb")
-    if words:
-        display.note(f"assuming {' '.join(words)}")
+    known = model.stated.ultralytics or model.stated.task == task
+    words = [f"--{name} {value}" for name, value in used.items() if not known and name not in given]
+    note_preprocessing(model, pipeline.preprocessing, given, words, task == "enhance")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from weldnn.cli import display, picture_options
+from weldnn.cli import calibrating, display, picture_options
 from weldnn.graph.types import Array
 from weldnn.jobs.files import File
 from weldnn.jobs.journal import Journal
@@ -40,11 +40,16 @@ def settings_of(
         "--labels": given.get("labels") and _content(given["labels"]),
         "--device": loading["device"].partition(":")[0],
         "--precision": loading["precision"],
+        "--calibrate": given.get("calibrate") and _contents(calibrating.files(given["calibrate"])),
         "--tensor": " ".join(loading["outputs"] or ()) or None,
         "--keep-fp32": " ".join(loading["keep_fp32"]) or None,
         "--output": output and str(output),
         "the working folder": None if all(path.is_absolute() for path in inputs) else os.getcwd(),
     }
+
+
+def _contents(paths: list[Path]) -> str:
+    return _content("", (np.frombuffer(_content(path).encode(), np.uint8) for path in paths))
 
 
 def _content(path: Any, arrays: Iterable[Array] = ()) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 import weldnn
-from weldnn.cli import arrays, display, options
+from weldnn.cli import arrays, calibrating, display, options
 from weldnn.cli import picture_options as pictures
 from weldnn.errors import InputError
 from weldnn.graph.types import Array
@@ -41,11 +41,12 @@ def run(
     ] = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
-    precision: options.PrecisionOrOwn = None,
+    precision: options.Precision = None,
     tune: options.Tune = False,
     shape: options.Shapes = None,
     tensor: options.Tensors = None,
     keep_fp32: options.KeepFp32 = None,
+    calibrate: options.Calibrate = None,
     labels: pictures.Labels = None,
     task: pictures.Task = None,
     layout: pictures.Layout = None,
@@ -81,9 +82,13 @@ def run(
     if len(kinds) > 1:
         raise InputError(f"{kinds[True]} holds arrays and {kinds[False]} does not: run them apart")
     if True in kinds:
+        own = ("calibrate", *pictures.PREPROCESSING) if calibrate else ()
+        given = {name: value for name, value in given.items() if name not in own}
         if given:
             raise InputError(f"--{next(iter(given)).replace('_', '-')} is for pictures, and {inputs[0]} holds arrays")
-        good = _run_arrays(model, weights, inputs, output, as_json, loading | {"shapes": options.parse_shapes(shape)})
+        loading["shapes"] = options.parse_shapes(shape)
+        loading["calibration"] = calibrating.inputs_for(context.params, device, loading["shapes"])
+        good = _run_arrays(model, weights, inputs, output, as_json, loading)
     else:
         if shape:
             raise InputError("for pictures, give --size and --batch in place of --shape")

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from weldnn.errors import InputError
 from weldnn.files import check_targets
 from weldnn.jobs import video
+from weldnn.pictures.pixels import PHOTOS
 from weldnn.urls import is_url, without_secrets
 
 _VIDEOS = tuple(video.SUFFIXES)
 _WRITTEN_AS_IS = ".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".mp4"
-_OTHER_PHOTOS = ".avif", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm", ".tga"
-_LISTED = *_WRITTEN_AS_IS, *_OTHER_PHOTOS, *_VIDEOS
+_LISTED = *PHOTOS, *_VIDEOS
 
 
 class File(NamedTuple):

@@ -15,9 +15,10 @@ from weldnn.graph.options import Options
 from weldnn.graph.trace import DataDependentShape, specialize
 from weldnn.graph.types import FLOAT16, FLOAT64, Array
 from weldnn.net import ties
-from weldnn.passes import for_kernels
+from weldnn.passes import for_kernels, simplify
+from weldnn.passes.calibrated import keys_of
 
-TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
+TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1, "int8": 1e-1, "fp8": 2e-1}
 """What the roundings of a deep network may add up to, as a share of a tensor's largest value."""
 
 _MOST_KEPT = 32
@@ -86,7 +87,7 @@ def compare(
     if report.agrees:
         return report
 
-    launches = _Trial(_with_every_result(_with_choices(graph)), feeds, tolerance)
+    launches = _Trial(_with_every_result(_with_choices(graph), options), feeds, tolerance)
     departure = launches.first_departure(report.device, options)
     report, remedy = replace(report, departure=departure), list[str]()
     while departure and options.precision != "fp32" and len(remedy) < _MOST_KEPT:
@@ -155,10 +156,15 @@ def _concrete(model: Graph, feeds: Mapping[str, Array]) -> Graph:
             answers.append(answer.astype(dependence.graph.outputs["answer"].dtype))
 
 
-def _with_every_result(graph: Graph) -> Graph:
+def _with_every_result(graph: Graph, options: Options) -> Graph:
     """The fused graph, giving what each launch stores. To ask for more would round what stays in registers."""
     from weldnn.compiler.rules import takes_epilogue  # Late, as it imports Triton.
 
-    fused = for_kernels(graph, Options(), takes_epilogue)
-    results = (value for node in fused.nodes if not isinstance(node.op, View) for value in node.outputs)
+    if options.scales:  # They know only the simplified graph, in which each rounded tensor is a launch's result.
+        fused = simplify(graph)
+        keys, rounded = keys_of(fused), options.scales.tensors
+        results = [x for x, key in keys.items() if x.node and (key in rounded or x in fused.outputs.values())]
+    else:
+        fused = for_kernels(graph, Options(), takes_epilogue)
+        results = [value for node in fused.nodes if not isinstance(node.op, View) for value in node.outputs]
     return replace(fused, outputs={str(index): value for index, value in enumerate(results)})

@@ -62,12 +62,12 @@ def calibrated(options: Options, graph: Graph, calibration: Any, device: str) ->
     precision = options.precision
     if precision not in EIGHT_BITS:
         if calibration is not None:
-            raise InputError(f"calibration is for precision 'int8' or 'fp8', not {precision!r}")
+            raise InputError(f"calibration= is for precision int8 or fp8, not {precision}")
         return options
     if calibration is None and not options.scales:
         raise InputError(
-            f"precision {precision!r} needs calibration data: give some hundred typical inputs as calibration=, "
-            "or to the command as --calibrate FOLDER. A file that is quantised already needs neither: load it in fp16"
+            f"precision {precision!r} needs typical inputs to find its scales: give calibration=. "
+            "A file that is quantised already needs none, and runs as it is written in fp16 or fp32"
         )
     if precision == "fp8" and (gpu := find_gpu(device)) and gpu.arch < _FIRST_FP8_ARCH:
         raise DeviceError(
@@ -120,7 +120,14 @@ def _names(names: Iterable[str]) -> list[str]:
 
 def read_graph(model: Any, weights: Any = None) -> Graph:
     """The free graph of whatever `load` takes."""
-    return Engine(model, weights).graph if is_engine(model) else formats.read(model, weights)
+    return read_model(model, weights)[0]
+
+
+def read_model(model: Any, weights: Any = None) -> tuple[Graph, Options]:
+    """With an engine's own options, or else the default ones."""
+    if is_engine(model):
+        return (engine := Engine(model, weights)).graph, engine.options
+    return formats.read(model, weights), Options()
 
 
 @contextlib.contextmanager

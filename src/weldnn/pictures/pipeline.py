@@ -16,11 +16,13 @@ from weldnn.errors import InputError
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.ops.heads import Apply
 from weldnn.graph.ops.preprocessing import COLUMNS, Prepare, Preprocessing, completed, input_size, stated
+from weldnn.graph.scales import Scales
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import BOOL, INT64, Array, Shape, TensorSpec
 from weldnn.net import load
 from weldnn.net.network import READ_AHEAD, overlapped
 from weldnn.net.signature import admit_shapes, is_on_gpu
+from weldnn.pictures.calibrating import inputs_of, scales_of
 from weldnn.pictures.model import Model, preceded_by
 from weldnn.pictures.pixels import Encoded, Picture
 from weldnn.pictures.runner import SIDES, TABLE, Runner
@@ -117,8 +119,13 @@ class Pipeline(ABC, Generic[Result]):
             model.graph, {model.input.name: model.shape(wanted or min(_best_batch(gpu, size), self._most_batch))}
         )
         self._model, self.batch = model, shapes[model.input.name][0]
+        if not isinstance(pictures := options.get("calibration"), Scales | None):
+            inputs = inputs_of(pictures, model, self.preprocessing, options["device"])
+            options["calibration"] = scales_of(model, inputs, options)
         if engine := model.engine:
-            options["precision"] = options.get("precision") or engine.options.precision
+            own = engine.options.in_precision(options.get("precision"))
+            options["calibration"] = options.get("calibration") or own.scales
+            options["precision"] = own.precision
             options["keep_fp32"] = options.get("keep_fp32") or engine.options.keep_fp32
             options["tune"] = options.get("tune") or any(entry.tuned for entry in engine.prepared)
         graph = self._from_table(ending if isinstance(ending, Ending) else Ending(ending))

@@ -20,6 +20,12 @@ Picture = Array | Image.Image | str | os.PathLike[str] | Encoded
 MOST_PIXELS = 300_000_000
 """Of a file. A phone's largest photos have 200 million."""
 
+PHOTOS = (
+    *(".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif", ".heic", ".heif", ".hif", ".jfif"),
+    *(".jp2", ".pbm", ".pgm", ".pnm", ".ppm", ".tga"),
+)
+"""The files that are taken from a folder."""
+
 _HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1"
 
 
