@@ -14,6 +14,7 @@ _ROWS = (
     ("formats.caffe.composites", "graph.ops.columns", "Columns"),
     ("formats.caffe.composites", "formats.caffe.composites", "PyramidPooling ReshapeAxes Rows ShuffleChannels"),
     ("formats.caffe.composites", "formats.caffe.composites", "SliceAt TileAxis Unpooling WholePlanePooling"),
+    ("formats.caffe.regions", "formats.caffe.regions", "PositionSensitivePool Proposals"),
     ("formats.darknet.ops", "formats.darknet.ops", "DecodeBoxes Gate GroupSoftmax Reorg Residual SuppressScores"),
     ("formats.darknet.ops", "formats.darknet.ops", "CentreCrop LocallyConnected"),
     ("formats.darknet.ops", "formats.darknet.ops", "DecodeGaussianBoxes DecodeGridBoxes DecodeTreeBoxes"),

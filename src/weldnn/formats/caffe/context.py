@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from weldnn.formats.caffe.random_weights import RandomWeights
+from weldnn.formats.caffe.sizes import FollowingBuilder
 from weldnn.formats.caffe.text import Block
 from weldnn.graph.core import Value
-from weldnn.graph.trace import MAX_ELEMENTS, ShapedBuilder
+from weldnn.graph.trace import MAX_ELEMENTS
 from weldnn.graph.types import Array, Shape, TensorType, Unsupported, normalize_axis, require
 
 Translate = Callable[["Context", Block], Value | Sequence[Value]]
@@ -52,7 +53,7 @@ class Stored:
 
 @dataclass
 class Context:
-    b: ShapedBuilder
+    b: FollowingBuilder
     type: str
     inputs: list[Value]
     tops: int
@@ -73,7 +74,7 @@ class Context:
 
     @property
     def shape(self) -> Shape:
-        """The first input's shape, when the network's inputs have their declared ones."""
+        """The first input's shape, when the network's inputs have their declared or guessed ones."""
         return self.b.type_of(self.x).shape
 
     @property

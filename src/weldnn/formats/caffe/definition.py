@@ -70,24 +70,28 @@ def _type(block: Block) -> str:
             reason = "a 'layer' inside another is Caffe's oldest form; convert it with upgrade_net_proto_text"
             raise Misread(block.line, reason)
         block.check_spelling()
-    return block.string("type")
+    type = block.string("type")
+    is_proposal = type == "Python" and block.block("python_param").string("layer", "") == "ProposalLayer"
+    return "ProposalLayer" if is_proposal else type
 
 
-def shapes(block: Block, name: str) -> list[Shape]:
+def shapes(block: Block, name: str, least: int = 1) -> list[Shape]:
     found = []
     for shape in block.blocks(name):
-        found.append(tuple(shape.integers("dim", 1, MAX_SIZE)))
+        found.append(tuple(shape.integers("dim", least, MAX_SIZE)))
         shape.check_all_read()
         if len(found[-1]) > MAX_RANK:
             raise Misread(shape.line, f"a shape may have at most {MAX_RANK} axes")
     return found
 
 
-def header_inputs(net: Block) -> list[tuple[str, Shape, int]]:
-    """The name, shape and line of each input that is declared outside any layer."""
+def header_inputs(net: Block, entries: list[Entry]) -> list[tuple[str, Shape | None, int]]:
+    """The name, shape and line of each input that is declared outside any layer. Either all have a shape, or none."""
     names, lines = net.strings("input"), [field.line for field in net.take("input")]
-    dims = net.integers("input_dim", 1, MAX_SIZE)
-    declared = shapes(net, "input_shape") + [tuple(dims[i : i + 4]) for i in range(0, len(dims), 4)]
+    dims = net.integers("input_dim", -1, MAX_SIZE)
+    declared = shapes(net, "input_shape", -1) + [tuple(dims[i : i + 4]) for i in range(0, len(dims), 4)]
+    if not declared and all(entry.type != "Input" for entry in entries):
+        return [(name, None, line) for name, line in zip(names, lines, strict=True)]
     if len(declared) != len(names) or len(dims) % 4:
         raise Misread(min(lines, default=1), "each input needs one input_shape or four input_dim")
     return list(zip(names, declared, lines, strict=True))

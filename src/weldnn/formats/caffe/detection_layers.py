@@ -1,14 +1,20 @@
 """The layers of SSD and of region-based detectors."""
 
+import math
+import re
+from collections.abc import Sequence
+
 from weldnn.formats.caffe.context import Context, layer_type
+from weldnn.formats.caffe.regions import PositionSensitivePool, Proposals
 from weldnn.formats.caffe.text import Block
 from weldnn.graph.core import Value
 from weldnn.graph.ops.regions import CropAndResize, RoiPool
 from weldnn.graph.ops.ssd import DetectionOutput, PriorBox
-from weldnn.graph.types import require
+from weldnn.graph.types import Unsupported, require
 
 _CODINGS = {"CORNER": 1, "CENTER_SIZE": 2, "CORNER_SIZE": 3}
 _MAX_CELLS = 1 << 12
+_RATIOS, _SCALES = [0.5, 1.0, 2.0], [8.0, 16.0, 32.0]
 
 
 def _height_and_width(options: Block, both: str, stem: str) -> tuple[float, float]:
@@ -42,7 +48,7 @@ def prior_box(layer: Context, options: Block) -> Value:
     return layer.b.apply(PriorBox(tuple(sizes), tuple(variances), image, steps, offset, clip), *layer.inputs)
 
 
-@layer_type("DetectionOutput", "detection_output_param", bottoms=3)
+@layer_type("DetectionOutput", "detection_output_param", bottoms=(3, 4))
 def detection_output(layer: Context, options: Block) -> Value:
     options.ignore("save_output_param", "visualize", "visualize_threshold", "save_file")
     nms = options.block("nms_param")
@@ -59,8 +65,13 @@ def detection_output(layer: Context, options: Block) -> Value:
         eta=nms.number("eta", 1.0),
         candidates=top_k if top_k >= 0 else None,
         keep=keep if keep >= 0 else None,
+        pixels=not options.flag("normalized_bbox", True),
     )
-    require(options.flag("normalized_bbox", True), "boxes in pixels (normalized_bbox: false) are not supported")
+    needs_picture = op.pixels and op.clip
+    require(len(layer.inputs) == 3 or op.pixels, "it takes a fourth bottom only with normalized_bbox: false")
+    require(
+        len(layer.inputs) == 4 or not needs_picture, "to clip boxes in pixels it needs the picture as a fourth bottom"
+    )
     return layer.b.apply(op, *layer.inputs)
 
 
@@ -69,6 +80,50 @@ def roi_pooling(layer: Context, options: Block) -> Value:
     height, width = (options.integer(name, least=1, most=_MAX_CELLS) for name in ("pooled_h", "pooled_w"))
     op = RoiPool((height, width), options.number("spatial_scale", 1.0, positive=True))
     return layer.b.apply(op, layer.x, layer.b.reshape(layer.inputs[1], (-1, 5)))
+
+
+@layer_type("PSROIPooling", "psroi_pooling_param", bottoms=2)
+def position_sensitive_pooling(layer: Context, options: Block) -> Value:
+    channels, side = options.integer("output_dim", least=1), options.integer("group_size", least=1, most=_MAX_CELLS)
+    op = PositionSensitivePool(channels, side, options.number("spatial_scale", positive=True))
+    return layer.b.apply(op, layer.x, layer.b.reshape(layer.inputs[1], (-1, 5)))
+
+
+def _anchors(base: int, ratios: Sequence[float], scales: Sequence[float]) -> tuple[tuple[float, float], ...]:
+    widths = [math.floor(base / math.sqrt(ratio) + 0.5) for ratio in ratios]
+    return tuple(
+        (w * s, math.floor(w * ratio + 0.5) * s) for w, ratio in zip(widths, ratios, strict=True) for s in scales
+    )
+
+
+def _proposals(layer: Context, op: Proposals) -> Sequence[Value]:
+    return layer.b.apply_many(op, layer.inputs, 2)[: layer.tops]
+
+
+@layer_type("Proposal", "proposal_param", bottoms=3)
+def proposal(layer: Context, options: Block) -> Sequence[Value]:
+    options.integer("min_size", 16)  # OpenCV, whose layer this is, drops no box for its size.
+    base, stride = options.integer("base_size", 16, least=1), options.integer("feat_stride", 16, least=1)
+    ratios, scales = (
+        options.numbers("ratio", positive=True) or _RATIOS,
+        options.numbers("scale", positive=True) or _SCALES,
+    )
+    counts = options.integer("pre_nms_topn", 6000, least=1), options.integer("post_nms_topn", 300, 1, 1 << 24)
+    return _proposals(
+        layer, Proposals(_anchors(base, ratios, scales), stride, base / 2, *counts, options.number("nms_thresh", 0.7))
+    )
+
+
+@layer_type("ProposalLayer", "python_param", bottoms=3)
+def python_proposal(layer: Context, options: Block) -> Sequence[Value]:
+    """py-faster-rcnn's Python layer. What the definition cannot say is as in that program's settings for testing."""
+    options.ignore("module")
+    text, number = re.sub(r"[\s'\"{}]|\\n", "", options.string("param_str")), r"[1-9]\d{0,4}"
+    found = re.fullmatch(rf"feat_stride:({number})(?:,?scales:(?:!!python/tuple)?\[({number}(?:,{number})*)\])?", text)
+    if not found:
+        raise Unsupported("param_str must give 'feat_stride', and may then give 'scales'")
+    scales = [float(scale) for scale in found[2].split(",")] if found[2] else _SCALES
+    return _proposals(layer, Proposals(_anchors(16, _RATIOS, scales), int(found[1]), 8, 6000, 300, 0.7, least_size=16))
 
 
 @layer_type("CropAndResize", "crop_and_resize_param", bottoms=2)

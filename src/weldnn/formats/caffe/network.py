@@ -1,13 +1,15 @@
 """Wiring a definition's layers into a graph."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from weldnn.errors import ModelError
 from weldnn.formats import custom
-from weldnn.formats.caffe import binary, custom_layers, definition, text
+from weldnn.formats.caffe import binary, custom_layers, definition, sizes, text
 from weldnn.formats.caffe import detection_layers as detection_layers
 from weldnn.formats.caffe import pointwise_layers as pointwise_layers
 from weldnn.formats.caffe import shape_layers as shape_layers
@@ -20,7 +22,6 @@ from weldnn.formats.layer import Layer
 from weldnn.formats.source import Source
 from weldnn.graph.builder import check_node_count
 from weldnn.graph.core import Graph, Value, suggestion
-from weldnn.graph.trace import ShapedBuilder
 from weldnn.graph.types import Array, Shape, Unsupported, require
 
 Weights = Source | Literal["random"] | None
@@ -35,19 +36,52 @@ _SPATIAL_NAMES = {3: ("length",), 4: ("height", "width"), 5: ("depth", "height",
 
 def read(definition: Source, weights: Weights, blobs: Mapping[str, Sequence[Array]] | None = None) -> Graph:
     """The network's graph. `blobs` supplies or replaces the weights of the layers that it names."""
-    return _Network(definition, weights, blobs or {}, must_run=True).graph
+    return _network(definition, weights, blobs or {}, must_run=True).graph
 
 
 def layers(definition: Source, weights: Weights) -> list[Layer]:
     """The layers as OpenCV lists them. One whose weights are missing has no blobs."""
-    return _Network(definition, weights, {}, must_run=False).layers
+    return _network(definition, weights, {}, must_run=False).layers
+
+
+def _network(source: Source, weights: Weights, given: Mapping[str, Sequence[Array]], must_run: bool) -> "_Network":
+    """At the input size that the definition states, or if that will not do, at a guessed one."""
+    stored = functools.cache(lambda: binary.read_blobs(weights) if isinstance(weights, Source) else {})
+    attempt = functools.partial(_Network, source, weights, stored, given, must_run)
+    first = attempt(None)
+    if first.misfit is None:
+        return first
+    failures, is_open = [first.misfit], sizes.is_open(first.stated)
+    for guess in sizes.guesses(first.stated, first.first_weights) if is_open or first.too_small else ():
+        if (net := attempt(guess)).misfit is None:
+            if first.stated is None and (flat := attempt(guess[:2])).misfit is None and str(flat) == str(net):
+                name, spec = next(iter(net.graph.specs.items()))  # No layer depends on the number of axes.
+                net.graph.specs[name] = replace(spec, shape=None)
+            return net
+        failures += [net.misfit] * is_open
+    furthest = max(failures, key=lambda reason: reason.line)
+    raise ModelError(f"{source.name}:{furthest.line}: {furthest}")
 
 
 class _Network:
-    def __init__(self, source: Source, weights: Weights, given: Mapping[str, Sequence[Array]], must_run: bool) -> None:
+    """One reading of a definition. `guess` stands for the shape of its first input."""
+
+    def __init__(
+        self,
+        source: Source,
+        weights: Weights,
+        stored: Callable[[], Mapping[str, Sequence[list[Array]]]],
+        given: Mapping[str, Sequence[Array]],
+        must_run: bool,
+        guess: Shape | None,
+    ) -> None:
         net = text.parse(source)
-        self._source, self._given, self._b = source, given, ShapedBuilder()
-        self._file = binary.read_blobs(weights) if isinstance(weights, Source) else {}
+        self._source, self._given, self._guess, self._b = source, given, guess, sizes.FollowingBuilder()
+        self._file = {name: list(layers) for name, layers in stored().items()}
+        self.stated: Shape | None = ()
+        """The first input's shape in the definition."""
+        self.first_weights: Sequence[Array] = ()
+        self.misfit: Misread | None = None
         self._file_name = weights.name if isinstance(weights, Source) else ""
         self._random = RandomWeights() if weights == "random" else None
         self._missing = ""
@@ -62,7 +96,15 @@ class _Network:
         try:
             self.graph = self._build(net)
         except Misread as reason:
-            raise ModelError(f"{source.name}:{reason.line}: {reason}") from None
+            self.misfit = reason
+
+    @property
+    def too_small(self) -> bool:
+        """Whether it failed as a placeholder does that is not known for one: a map shrank to less than a window."""
+        return "is larger than the padded input" in str(self.misfit) and not self._is_dense
+
+    def __str__(self) -> str:
+        return repr([node.op for node in self.graph.nodes])
 
     def _build(self, net: Block) -> Graph:
         net.ignore("name", "force_backward", "debug_info")
@@ -77,7 +119,11 @@ class _Network:
         for name in self._given:
             if name not in names:
                 raise ModelError(f"{self._source.name}: there is no layer named {name!r}{suggestion(name, names)}")
-        for name, shape, line in definition.header_inputs(net):
+        in_order = (self._given.get(e.name) or next(iter(self._file.get(e.stored_name, ())), ()) for e in entries)
+        self._is_dense = any(entry.type == "InnerProduct" for entry in entries)
+        self._has_channels = any(self._file.values()) or bool(self._random or self._given)
+        self.first_weights = [np.asarray(blob) for blob in next(filter(len, in_order), ())[:1]]
+        for name, shape, line in definition.header_inputs(net, entries):
             try:
                 self._add_input(name, shape)
             except Unsupported as reason:
@@ -115,20 +161,33 @@ class _Network:
             line = reason.line if isinstance(reason, Misread) else entry.block.line
             raise Misread(line, f"layer {entry.name!r} ({entry.type}): {reason}") from None
 
-    def _add_input(self, name: str, shape: Shape) -> None:
+    def _add_input(self, name: str, stated: Shape | None) -> None:
         require(name not in self._blobs, f"there is a blob named {name!r} already")
+        is_first, stated = not self._blobs, stated and (max(stated[0], 1), *stated[1:])
+        self.stated = stated if is_first else self.stated
+        self._b.sized = not (self._guess and sizes.is_open(self.stated))
+        shape, declared = stated, stated
+        if self._guess and (is_first or stated is None or min(stated, default=1) < 1 or stated == self.stated):
+            shape, declared = self._guess, None if sizes.is_open(stated) else stated
+            if stated and not is_first:
+                shape = tuple(max(n, 1) for n in stated[:2]) + shape[2 : len(stated)]
+        if shape is None or min(shape, default=1) < 1:
+            raise Unsupported(f"input {name!r} has no size, and none that was tried suits the layers")
         free: list[int | str | None] = ["batch", *shape[1:2], *_SPATIAL_NAMES.get(len(shape), shape[2:])]
-        if self._blobs:  # Names would tie its sizes to those of the first input.
+        if not is_first:  # Names would tie its sizes to those of the first input.
             free = [None if isinstance(size, str) else size for size in free]
-        self._blobs[name] = self._b.input(name, free[: len(shape)], declared=shape)
-        self._b.type_of(self._blobs[name])
+        if (stated or ())[1:2] != shape[1:2] and not self._has_channels:
+            free[1] = None
+        any_rank = stated is None and not is_first
+        self._blobs[name] = self._b.input(name, None if any_rank else free[: len(shape)], declared=declared)
+        self._b.follow(self._blobs[name], shape)
 
     def _add_input_layer(self, entry: Entry) -> None:
         entry.block.ignore("phase", "transform_param")  # Caffe's Input layer does not apply a transformation.
-        tops, shapes = entry.block.strings("top"), definition.shapes(entry.block.block("input_param"), "shape")
-        require(tops and len(shapes) in (1, len(tops)), "it needs a top, and one shape for all tops or one for each")
+        tops, shapes = entry.block.strings("top"), definition.shapes(entry.block.block("input_param"), "shape", -1)
+        require(tops and len(shapes) in (0, 1, len(tops)), "it needs a top, and one shape for all tops or one for each")
         for index, name in enumerate(tops):
-            self._add_input(name, shapes[index % len(shapes)])
+            self._add_input(name, shapes[index % len(shapes)] if shapes else None)
 
     def _add_layer(self, entry: Entry) -> None:
         block = entry.block

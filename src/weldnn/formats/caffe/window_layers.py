@@ -76,6 +76,11 @@ def inner_product(layer: Context, options: Block) -> Value:
     outputs, axis = options.integer("num_output", least=1), layer.axis(options.integer("axis", 1))
     transposed, has_bias = options.flag("transpose", False), options.flag("bias_term", True)
     b, length = layer.b, math.prod(layer.shape[axis:])
+    if not b.sized:
+        require(
+            not layer.random or layer.stored, "its random weights need the input's size, which the definition lacks"
+        )
+        length = layer.stored.arrays[0].size // outputs if layer.stored else length
     weights = b.constant(layer.filters((length, outputs) if transposed else (outputs, length), length))
     rows = b.apply(composites.Rows(axis, length), layer.x)
     rows = b.reshape(rows, (1, length)) if axis == 0 else rows

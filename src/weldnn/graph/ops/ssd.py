@@ -68,8 +68,10 @@ class DetectionOutput(Composite):
     """The most boxes of one class that suppression looks at."""
     keep: int | None = None
     """The most detections in a picture. Without it, there is room for every candidate."""
+    pixels: bool = False
+    """Corners are pixels that lie inside the box, not fractions. `clip` then takes the size of a fourth input."""
 
-    def expand(self, b: Tracer, offsets: Value, scores: Value, priors: Value) -> Value:
+    def expand(self, b: Tracer, offsets: Value, scores: Value, priors: Value, picture: Value | None = None) -> Value:
         fits = priors.rank >= 3 and priors.shape[0] and priors.shape[1] in (2, 1 + self.use_variances)
         require(fits and priors.shape[2] % 4 == 0, f"the priors must have shape (1, 2, 4 * boxes), not {priors.shape}")
         require(offsets.rank and scores.rank, "the offsets and the scores must have a batch axis")
@@ -78,6 +80,10 @@ class DetectionOutput(Composite):
             require(x.type.size == batch * count * each, f"{count} priors need {each} {what} each, not {x.shape}")
         offsets = b.transpose(b.reshape(offsets, (batch, count, sets, 4)), (0, 2, 1, 3))
         boxes = self._decode(b, offsets, b.reshape(b.slice(priors, 0, 0, 1), (priors.shape[1], count, 4)))
+        if self.clip:
+            require(not self.pixels or (picture and picture.rank == 4), "the picture must have 4 axes")
+            last = np.tile(picture.shape[:1:-1], 2) - 1.0 if self.pixels and picture else 1.0
+            boxes = b.map("min", b.map("max", boxes, 0), last)
         scores = b.transpose(b.reshape(scores, (batch, count, self.classes)), (0, 2, 1))
         boxes, scores = self._suppress(b, boxes, scores)
         return self._pack(b, boxes, scores)
@@ -86,6 +92,7 @@ class DetectionOutput(Composite):
         corners, variances = b.slice(priors, 0, 0, 1), b.slice(priors, 0, 1, 2)
         offsets = offsets * variances if self.use_variances else offsets
         low, high = b.split(corners, 2, -1)
+        high = high + 1 if self.pixels else high
         if self.coding == "corner":
             boxes = corners + offsets
         elif self.coding == "corner_size":
@@ -94,7 +101,7 @@ class DetectionOutput(Composite):
             shift, growth = b.split(offsets, 2, -1)
             centre, half = shift * (high - low) + (low + high) / 2, b.map("exp", growth) * ((high - low) / 2)
             boxes = b.concat([centre - half, centre + half], -1)
-        return b.activation(boxes, "clip", ceiling=1.0) if self.clip else boxes
+        return boxes
 
     def _suppress(self, b: Tracer, boxes: Value, scores: Value) -> tuple[Value, Value]:
         """Each class's best boxes and their scores, which are -inf for those dropped."""
@@ -103,7 +110,8 @@ class DetectionOutput(Composite):
         count = scores.shape[2] if self.candidates is None else min(self.candidates, scores.shape[2])
         scores, order = b.apply_many(TopK(2, count), [scores], 2)
         boxes = b.apply(Gather(2), boxes, b.reshape(order, (*order.shape, 1)))
-        kept = b.apply(Suppress(self.overlap, self.keep, self.eta), boxes, scores > -np.inf)
+        outlines = boxes + np.array([0.0, 0, 1, 1]) if self.pixels else boxes
+        kept = b.apply(Suppress(self.overlap, self.keep, self.eta), outlines, scores > -np.inf)
         return boxes, b.map("where", kept, scores, -np.inf)
 
     def _pack(self, b: Tracer, boxes: Value, scores: Value) -> Value:
