@@ -48,7 +48,7 @@ def bench(
 ) -> None:
     """Time a model: on the GPU, from host to host, and layer by layer."""
     given, start = options.parse_shapes(shape), time.perf_counter()
-    graph, own = read_model(model, weights)
+    graph, own = read_model(model, weights, tensor)
     reading = time.perf_counter() - start
     feeds = arrays.sample(graph, sample, given)
     shapes, start = {name: array.shape for name, array in feeds.items()}, time.perf_counter() - reading

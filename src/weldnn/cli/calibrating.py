@@ -27,7 +27,7 @@ Params = dict[str, Any]
 
 def settled(params: Params, device: str, shapes: options.GivenShapes | None) -> tuple[Graph, Options]:
     """The graph and the options that a command asks for, with their scales."""
-    graph, own = read_model(params["model"], params["weights"])
+    graph, own = read_model(params["model"], params["weights"], params["tensor"])
     chosen = own.in_precision(params["precision"]).keeping(graph, params["keep_fp32"] or [])
     graph = graph.select(params["tensor"]) if params["tensor"] else graph
     freed = signature.admit_shapes(graph, options.full_shapes(graph.specs, shapes))[0] if shapes else graph

@@ -19,7 +19,7 @@ _ROWS = (
     ("formats.darknet.ops", "formats.darknet.ops", "CentreCrop LocallyConnected"),
     ("formats.darknet.ops", "formats.darknet.ops", "DecodeGaussianBoxes DecodeGridBoxes DecodeTreeBoxes"),
     ("formats.darknet.tree", "formats.darknet.tree", "TreeSoftmax"),
-    ("formats.onnx.body", "graph.ops.control", "Body Extend If Loop Stack Step"),
+    ("formats.onnx.body", "graph.ops.control", "Body Extend ForEach If Loop Stack Step"),
     ("formats.onnx.table", "formats.onnx.table", "Operator"),
     ("graph.op", "graph.op", "Composite Op Primitive"),
     ("graph.ops.attention", "graph.ops.attention", "Attention"),

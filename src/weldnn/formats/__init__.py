@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,18 +31,23 @@ _FOREIGN = {
 }
 
 
-def read(model: Any, weights: Location | None = None) -> Graph:
-    """The free graph of a path, bytes, an `onnx.ModelProto` or a graph. `weights` is a path, bytes or "random"."""
+def read(model: Any, weights: Location | None = None, outputs: Sequence[str] | None = None) -> Graph:
+    """The free graph of a path, bytes, an `onnx.ModelProto` or a graph. `weights` is a path, bytes or "random".
+
+    `outputs` names the tensors that the caller will select. ONNX nodes that those do not need may be unsupported.
+    """
     if isinstance(model, Graph):
         _refuse_weights("a built graph", weights)
         return model
     if (onnx := sys.modules.get("onnx")) and isinstance(model, onnx.ModelProto):
         _refuse_weights("an ONNX model", weights)
-        return reader("onnx").read(model)
+        return reader("onnx").read(model, outputs)
     definition = open_model(model)
     format, opened = pair(definition, weights)
-    graph = reader(format).read(definition, opened) if format in WEIGHTS_OF else reader(format).read(definition)
-    if format == "onnx" and definition.path:
+    if format != "onnx":
+        return reader(format).read(definition, opened)
+    graph = reader(format).read(definition, outputs)
+    if definition.path:
         graph.metadata |= hugging_face.descriptions(definition.path, os.path.isdir(model))
     return graph
 

@@ -53,7 +53,7 @@ def load(
     if is_engine(model):
         return _load_engine(Engine(model, weights), device, precision, chosen, shapes, tune, kept, calibration)
     options = Options("fp32" if precision is None else precision)
-    graph = formats.read(model, weights)
+    graph = formats.read(model, weights, chosen)
     return _from_graph(graph, device, options.keeping(graph, kept), chosen, shapes, tune, calibration)
 
 
@@ -123,11 +123,11 @@ def read_graph(model: Any, weights: Any = None) -> Graph:
     return read_model(model, weights)[0]
 
 
-def read_model(model: Any, weights: Any = None) -> tuple[Graph, Options]:
+def read_model(model: Any, weights: Any = None, outputs: list[str] | None = None) -> tuple[Graph, Options]:
     """With an engine's own options, or else the default ones."""
     if is_engine(model):
         return (engine := Engine(model, weights)).graph, engine.options
-    return formats.read(model, weights), Options()
+    return formats.read(model, weights, outputs), Options()
 
 
 @contextlib.contextmanager

@@ -55,9 +55,10 @@ class Model:
     def __init__(self, model: Any, weights: Any, outputs: Iterable[str] | None, size: Any) -> None:
         self.engine = Engine(model, weights) if is_engine(model) else None
         """Its plans end at the raw outputs, so only its graph and its settings are of use."""
-        graph = self.engine.graph if self.engine else formats.read(model, weights)
-        if outputs is not None:
-            graph = graph.select([outputs] if isinstance(outputs, str) else outputs)
+        names = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+        graph = self.engine.graph if self.engine else formats.read(model, weights, names)
+        if names is not None:
+            graph = graph.select(names)
         self.stated, self._read = stated_in(graph.metadata), graph  # It holds the nodes that the values name.
         self.darknet = None if self.engine else _darknet_settings(model)
         """Darknet's [net] options, if that is the format."""

@@ -7,14 +7,12 @@ import re
 
 from onnx import TensorProto
 
-UNSUPPORTED_OPERATORS = {
-    "defined by loops": "LinearAttention LogCumSumExp SequenceMap",
-    "optionals": "Optional OptionalGetElement OptionalHasElement",
-    "text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
-    "signal processing": "DFT STFT MelWeightMatrix",
-    "random numbers": "Bernoulli RandomUniformLike",
-    "bit packing": "BitCast DequantizePacked Pack Unpack",
-    "rare in vision models": "Col2Im CumProd Det ImageDecoder TensorScatter Unique",
+UNSUPPORTED_OPERATORS = {  # By the kinds that the manual lists.
+    "Text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
+    "Audio": "MelWeightMatrix STFT",
+    "Language models' states and packed weights": "BitCast DequantizePacked LinearAttention Pack TensorScatter Unpack",
+    "Random numbers": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
+    "Decoding files": "ImageDecoder",
 }
 SUPPORTED_TYPES = {
     getattr(TensorProto, name)
@@ -30,8 +28,6 @@ SUPPORTED_TYPES = {
 REFUSED_BY_NAME = {  # The error's text, and the cases.
     "Scan is supported from opset 9": r"scan_sum",
     "training mode is not supported": r"training_dropout.*",
-    "only 1 can be computed": r"batchnorm_.*_training_mode",
-    "'mean' is not supported": r"scatter.*_mean.*",
     "without saturation": r"cast(like)?_no_saturate_.*",
     "1 to 3 spatial axes": r"maxunpool_export_4d",
 }
@@ -45,7 +41,8 @@ DISPUTED = {
 }
 
 # These ask for the logarithm of 1 - tiny with no absolute tolerance. weldnn's is right to the last bit of 1.
-ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_float(32|64)_.*(?<!_ver29)")
+# The inverse transform's answer has 1.9e-7 where the exact value is 0.
+ROUNDED = re.compile(r"(logsoftmax_small_log_probability|sce_small_loss)_float(32|64)_.*(?<!_ver29)|dft_inverse.*")
 
 # The kernels round float16 once, where these answers round at each step, and GELU's tail cancels. So on a GPU
 # these are held to two roundings of 1 in place of a relative error.

@@ -5,7 +5,10 @@ import typing
 from collections import defaultdict
 from pathlib import Path
 
+import onnx
+
 from tests.formats.onnx.expected import UNSUPPORTED_OPERATORS
+from weldnn.formats.onnx.control import READERS
 from weldnn.formats.onnx.ops.defined import DEFINED
 from weldnn.formats.onnx.table import CONVERTERS, NEWEST_OPSET
 
@@ -29,28 +32,42 @@ def attributes(op_type):
     )
 
 
-def table():
+def table(domain=""):
     rows = defaultdict(list, {"`then_branch`, `else_branch`": ["If"], "a tensor, or integers or floats": ["Constant"]})
-    rows["`body`"] = ["Loop"]
+    rows["`body`"] = ["Loop", "SequenceMap"]
     rows["`body`, `num_scan_inputs`, and the axes and directions of inputs and outputs; from opset 9"] = ["Scan"]
-    for op_type in sorted(CONVERTERS):
-        rows["as in ONNX's function body" if op_type in DEFINED else attributes(op_type) or "none"].append(op_type)
+    if domain:
+        rows.clear()
+    for op_type in sorted(name for name in CONVERTERS if name.rpartition(".")[0] == domain):
+        rows["as in ONNX's function body" if op_type in DEFINED else attributes(op_type) or "none"].append(
+            op_type.rpartition(".")[2]
+        )
     lines = sorted(f"| {', '.join(op_types)} | {text} |" for text, op_types in rows.items())
     return "\n".join(["| Operators | Attributes, with their values where those are limited |", "|---|---|", *lines])
 
 
 def current_page():
-    return re.sub(r"(?s)(<!-- operators -->\n).*(<!-- end -->)", rf"\1{table()}\n\2", PAGE.read_text("utf-8"))
+    page = PAGE.read_text("utf-8")
+    for mark, domain in ("operators", ""), ("com.microsoft", "com.microsoft"):
+        page = re.sub(rf"(?s)(<!-- {mark} -->\n).*?(<!-- end -->)", rf"\1{table(domain)}\n\2", page)
+    return page
 
 
 def test_the_operator_table_is_current():
     page = PAGE.read_text("utf-8")
-    assert table() in page, "run python -m tests.formats.onnx.test_docs"
-    assert f"opsets 7 to {NEWEST_OPSET}" in page
+    assert page == current_page(), "run python -m tests.formats.onnx.test_docs"
+    assert f"opsets 1 to {NEWEST_OPSET}" in page
 
 
 def test_no_operator_is_both_supported_and_expected_to_be_refused():
     assert not set(CONVERTERS).intersection(" ".join(UNSUPPORTED_OPERATORS.values()).split())
+
+
+def test_the_manual_lists_each_kind_of_operator_that_is_refused():
+    for kind, op_types in UNSUPPORTED_OPERATORS.items():
+        assert f"| {kind} | {', '.join(op_types.split())}" in PAGE.read_text("utf-8")
+    standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    assert standard <= {*CONVERTERS, *READERS, "Constant", *" ".join(UNSUPPORTED_OPERATORS.values()).split()}
 
 
 if __name__ == "__main__":

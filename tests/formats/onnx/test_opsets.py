@@ -1,5 +1,6 @@
 """Each operator means what its own opset says, at odd values too, or is refused."""
 
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -27,13 +28,14 @@ COMPARED = {
     14: "Add CumSum Div Mul Relu Sub Trilu",
     15: "BatchNormalization Pow",
     16: "GreaterOrEqual LeakyRelu LessOrEqual PRelu Where",
-    17: "BlackmanWindow HannWindow LayerNormalization",
-    18: "BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad ReduceL1 ReduceL2 ReduceMean ReduceProd "
+    17: "SequenceMap BlackmanWindow HannWindow LayerNormalization",
+    18: "Col2Im BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad ReduceL1 ReduceL2 ReduceMean ReduceProd "
     "ReduceSumSquare Split",
     19: "Equal Resize",
-    20: "AffineGrid Gelu IsInf IsNaN ReduceMax ReduceMin",
+    20: "DFT AffineGrid Gelu IsInf IsNaN ReduceMax ReduceMin",
     21: "GroupNormalization QLinearMatMul",
-    22: "Acos Acosh Asin Asinh Atan Atanh AveragePool Conv ConvTranspose Cos Cosh DeformConv Dropout Elu EyeLike GRU "
+    22: "Det MaxRoiPool Acos Acosh Asin Asinh Atan Atanh AveragePool Conv ConvTranspose Cos Cosh DeformConv "
+    "Dropout Elu EyeLike GRU "
     "GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization LSTM "
     "LpNormalization LpPool MaxPool MaxUnpool Mish NegativeLogLikelihoodLoss RNN RoiAlign Round Selu Sin Sinh "
     "Softplus Softsign Tan ThresholdedRelu",
@@ -41,11 +43,13 @@ COMPARED = {
     24: "SplitToSequence Swish TopK",
     25: "Attention CastLike Constant ConstantOfShape Flatten Identity If Pad Reshape Shape Size Squeeze Transpose "
     "Unsqueeze Loop Scan",
+    26: "CumProd",
     27: "Range",
     28: "BitShift Cast Celu Compress DepthToSpace DequantizeLinear Einsum Mod OneHot QuantizeLinear ReduceLogSum "
-    "ReduceLogSumExp ReverseSequence SpaceToDepth SwiGLU",
+    "ReduceLogSumExp ReverseSequence SpaceToDepth SwiGLU Optional "
+    "OptionalGetElement OptionalHasElement Unique",
     29: "CausalConvWithState Expm1 GatherND GeGLU Gemm GroupedMatMul HammingWindow Log1p MeanVarianceNormalization "
-    "ScatterElements ScatterND",
+    "LogCumSumExp ScatterElements ScatterND",
 }
 SCHEMAS = defaultdict(dict)
 for _schema in onnx.defs.get_all_schemas_with_history():
@@ -57,7 +61,9 @@ def test_every_version_of_every_operator_has_been_compared_with_its_converter():
     compared = {op_type: opset for opset, op_types in COMPARED.items() for op_type in op_types.split()}
     standard = CONVERTERS.keys() & (SCHEMAS.keys() | compared.keys())
     assert set(compared) == {*standard, *READERS, "Constant"}
-    assert set(SAMPLES) == {op_type for op_type in standard if "Sequence" not in op_type} | {"ReverseSequence"}
+    assert set(SAMPLES) == {op_type for op_type in standard if not re.search("Sequence|Optional", op_type)} | {
+        "ReverseSequence"
+    }
     unread = [f"{op_type} {v}" for op_type, newest in compared.items() for v in SCHEMAS[op_type] if v > newest]
     assert not unread, "read what these versions change, and enter them in COMPARED"
 
@@ -101,15 +107,12 @@ def test_each_version_agrees_with_onnxruntime(op_type):
         assert_close(run(*case), wanted, 2e-5)
 
 
-def test_versions_before_opset_7_are_refused_or_agree_with_onnxruntime_in_opset_7():
-    refused = set()
+def test_versions_before_opset_7_agree_with_onnxruntime_in_opset_7():
+    """`test_legacy.py` has those that are written in another way."""
     for op_type in set(SAMPLES) - {"PRelu", "Selu"}:
         for opset in (version for version in SCHEMAS[op_type] if version < 7):
-            try:
+            if (op_type, opset) not in {("Pad", 1), ("Split", 1), ("Upsample", 1)}:
                 assert_close(run(*written(op_type, opset)), run_onnxruntime(*written(op_type, 7)), 2e-5)
-            except weldnn.ModelError:
-                refused.add((op_type, opset))
-    assert refused == {("Pad", 1), ("Split", 1), ("Upsample", 1)}
 
 
 @pytest.mark.parametrize("op_type", sorted(SAMPLES))
@@ -192,7 +195,7 @@ def test_odd_value(device, name):
         *((written(op, 14, clip=c), "clip must be positive") for op in ("RNN", "GRU", "LSTM") for c in (0.0, -1.0)),
         *((with_lengths("GRU", 3, 2, [5, n, 3]), "sequence_lens must be from 0 to 5") for n in (-1, 6)),
         (one_node("PRelu", X[:, :3], CHANNELS[0], opset=6), r"shape \(4,\) does not match .* at axis 1"),
-        (one_node("Add", X, CHANNELS[0], opset=6, broadcast=1, axis=1), "attribute 'axis' is not supported"),
+        (one_node("Add", X, CHANNELS[0], opset=7, broadcast=1, axis=1), "attribute 'axis' is not supported"),
         (one_node("PRelu", X, CHANNELS[:, :1], opset=6), r"slopes of shape \(4, 1\) have no clear axes"),
         *(
             (written(op, 6, is_test=v), "set is_test to 1")

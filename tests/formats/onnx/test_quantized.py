@@ -11,6 +11,7 @@ from tests.formats.onnx.samples import BYTES, CHANNELS, FILTERS, MIDDLE, SIGNED,
 UNSIGNED, OTHER = (BYTES, STEP, MIDDLE), (BYTES[::-1, :, :1], STEP * 2, np.uint8(90))
 RESULT, BY_CHANNEL = (STEP * 3, np.uint8(100)), (CHANNELS[0] / 99, np.int8([0] * 4))
 MATRIX, BIAS = (BYTES[0, 0], STEP, MIDDLE), WHOLE[0, 0, 0] * 99
+PACKED = BYTES.reshape(4, 4, 8)[:, :3]
 POOL = {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "strides": [2, 1]}
 
 
@@ -45,6 +46,13 @@ NODES = {
     "dynamic": microsoft("DynamicQuantizeMatMul", X, SIGNED[0, 0], STEP, np.int8(2), CHANNELS[1]),
     "16 bits": microsoft("QuantizeLinear", X, CHANNELS[0] / 30000, np.uint16([30000, 5, 65535, 0]), axis=1),
     "blocks": one_node("DequantizeLinear", SIGNED[0, 0], CHANNELS[:, :2], SIGNED[1, 0, :, :2], opset=21, block_size=3),
+    "4-bit blocks": microsoft("MatMulNBits", normal(3, 40), PACKED, CHANNELS[:, :3], K=40, N=4, block_size=16),
+    "4-bit blocks with zero points": microsoft(
+        "MatMulNBits", normal(3, 48), PACKED, CHANNELS[:, :3], BYTES[0, 0, :, :2], K=48, N=4, block_size=16
+    ),
+    "attention": microsoft(
+        "QAttention", BYTES[0], SIGNED.reshape(4, -1)[:, :12], normal(12), STEP, STEP, None, MIDDLE, num_heads=2
+    ),
     "zeros": one_node("DynamicQuantizeLinear", X * 0, outputs=3),
 }
 
@@ -92,6 +100,30 @@ def test_float8_rounds_to_even_and_saturates(device):
         896,
         -896,
     ]
+
+
+@pytest.mark.parametrize(("kind", "zero"), [(onnx.TensorProto.INT4, -3), (onnx.TensorProto.UINT4, 5)])
+def test_weights_of_four_bits(kind, zero):
+    steps = np.arange(15).reshape(3, 5) - 3 + zero - 2
+    model = parse(
+        "g (float[3,5] x) => (float[3,5] y) <float s = {2}> { w = DequantizeLinear(q, s, z)  y = Add(x, w) }", 21
+    )
+    model.graph.initializer.extend(
+        [onnx.helper.make_tensor("q", kind, (3, 5), steps.ravel()), onnx.helper.make_tensor("z", kind, (), [zero])]
+    )
+    assert run(model, np.zeros((3, 5)))[0].tolist() == ((steps - zero) * 2).tolist()
+    model.graph.node[0].op_type, model.graph.node[0].input[0] = "QuantizeLinear", "x"
+    with pytest.raises(weldnn.ModelError, match="only DequantizeLinear takes integers of 4 bits"):
+        run(model, np.zeros((3, 5)))
+
+
+def test_a_quantised_lstm_is_the_float_one_of_its_weights():
+    w, r, scales = SIGNED.reshape(2, 4, 16), SIGNED.reshape(2, 4, 16)[::-1], np.abs(normal(2, 16)) / 40
+    options, zeros = {"hidden_size": 4, "direction": "bidirectional", "outputs": 3}, np.zeros((2, 16), np.int8)
+    case = microsoft("DynamicQuantizeLSTM", X[0], w, r, *[None] * 5, scales, zeros, scales, zeros, **options)
+    floats = [(q * scales[:, None]).transpose(0, 2, 1) for q in (w, r)]
+    assert_close(run(*case), run_onnxruntime(*one_node("LSTM", X[0], *floats, **options)))
+    assert_close(run(*case), run_onnxruntime(*case), 0.05)
 
 
 def small_network():

@@ -28,7 +28,7 @@ def refusal(model):
 def test_one_error_lists_everything_unsupported_though_sizes_are_free():
     model = parse(
         """g (float[n,3,h,w] x, string[1] words) => (float[] y) {
-            a = Det(x)
+            a = Bernoulli(x)
             b = Relu<slope = 2.0>(a)
             c = GridSample<mode = "lanczos">(b, b)
             d = Cast<to = 16>(c)
@@ -43,7 +43,7 @@ def test_one_error_lists_everything_unsupported_though_sizes_are_free():
     )
     assert [line.removeprefix("<ModelProto>: ") for line in refusal(model).splitlines()] == [
         "input 'words': element type string is not supported",
-        "node 'a' (Det): this operator is not supported",
+        "node 'a' (Bernoulli): this operator is not supported",
         "node 'b' (Relu): attribute 'slope' is not supported",
         "node 'c' (GridSample): attribute 'mode': 'lanczos' is not supported, only nearest, linear, cubic, bilinear, "
         "bicubic",

@@ -40,6 +40,11 @@ def xfeat_input(data, shift=0):
     return batch(photo(data, "astronaut.png")[128:384, 128 + shift : 384 + shift]) / 255
 
 
+def openseeface_input(data):
+    picture = cv2.resize(photo(data, "astronaut.png")[..., ::-1], (224, 224))
+    return batch((picture / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
+
+
 def yunet_input(data):
     return batch(cv2.resize(photo(data, "astronaut.png"), (640, 640)))
 
@@ -50,6 +55,7 @@ def retinaface_input(data):
 
 QUANTISED_INPUTS = {"yunet_2023mar_int8": yunet_input, "retinaface_qdq": retinaface_input}
 INPUTS = {
+    "openseeface_mnv3_detection": openseeface_input,
     "ultraface-RFB-320": ultraface_input,
     "FastestDet": fastestdet_input,
     "yolox_nano": yolox_input,
@@ -140,6 +146,14 @@ def test_xfeat_matches_a_shifted_crop(data, network):
     matches = (a[:, :, 4:].reshape(64, -1).T @ b.reshape(64, -1)).argmax(1)
     same_cell = np.arange(32 * 32).reshape(32, 32)[:, :-4].ravel()
     assert (matches == same_cell).mean() == pytest.approx(0.941, abs=0.02)
+
+
+def test_openseeface_finds_the_face(data, network):
+    scores, halves = network("openseeface_mnv3_detection").run(openseeface_input(data))["output"][0]
+    assert divmod(scores.argmax(), 56) == (12, 24)
+    assert scores.max() == pytest.approx(0.885, abs=0.02)
+    box = corners(np.array([24, 12]) * 4, halves[12, 24] * 224) * 512 / 224
+    np.testing.assert_allclose(box, [169, 60, 269, 160], rtol=0, atol=2)
 
 
 def steps_of_outputs(model):

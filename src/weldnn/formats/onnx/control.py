@@ -1,4 +1,4 @@
-"""Reading If, Loop and Scan."""
+"""Reading If, Loop, Scan and SequenceMap."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from weldnn.formats.onnx.protos import is_message
 from weldnn.formats.onnx.table import Ints, Operator, admit
 from weldnn.formats.onnx.tensors import tensor_spec
 from weldnn.graph.core import Node, Value
-from weldnn.graph.ops.control import Body, Extend, If, Loop, Stack
+from weldnn.graph.ops.control import Body, Extend, ForEach, If, Loop, Stack
 from weldnn.graph.types import FLOAT32, INT64, TensorSpec, require
 
 if TYPE_CHECKING:
@@ -102,8 +102,17 @@ def read_scan(reader: Reader, inputs: Inputs, outputs: int, attributes: dict[str
     return [*made[: len(initial)], *map(reader.apply, stacks, made[len(initial) :])]
 
 
+def read_map(reader: Reader, inputs: Inputs, outputs: int, attributes: dict[str, Any], scope: Scope) -> Sequence[Value]:
+    graph = attributes.pop("body", None)
+    complete = is_message(graph, "GraphProto") and not attributes and inputs and all(inputs)
+    require(complete, "it takes a sequence, a body and no other attribute")
+    formal = [Value(reader) for _ in inputs]
+    body, arguments = Body.of(*reader.apart(lambda: reader.read_subgraph(graph, scope, formal)), formal)
+    return reader.apply_many(ForEach(body, len(formal)), [*inputs, *arguments[len(formal) :]], len(body.results))
+
+
 def _item(info: Any) -> TensorSpec:
     return tensor_spec(info) if info.type.tensor_type.elem_type else TensorSpec(info.name, FLOAT32, None)
 
 
-READERS = {"If": read_if, "Loop": read_loop, "Scan": read_scan}
+READERS = {"If": read_if, "Loop": read_loop, "Scan": read_scan, "SequenceMap": read_map}

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from weldnn.errors import ModelError
 from weldnn.formats.layer import Layer
 from weldnn.formats.onnx import ops  # noqa: F401 (importing them fills the table)
-from weldnn.formats.onnx.nodes import Reader, Scope, node_name, standard_opset
-from weldnn.formats.onnx.protos import parse, text
-from weldnn.formats.onnx.tensors import Tensors, tensor_spec
+from weldnn.formats.onnx.nodes import Reader, Scope, needed_for, node_name, standard_opset
+from weldnn.formats.onnx.protos import messages, parse, text
+from weldnn.formats.onnx.tensors import TYPE_CODES, Tensors, tensor_spec
 from weldnn.formats.source import Source
-from weldnn.graph.core import Graph
+from weldnn.graph.core import Graph, suggestion
 from weldnn.graph.types import Unsupported
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import GraphProto, ModelProto
 
 _OPENCV_TYPES = {
     "Conv": "Convolution",
@@ -30,11 +31,41 @@ _OPENCV_TYPES = {
 }
 
 
-def read(model: Source | ModelProto) -> Graph:
-    """The model's free graph. One `ModelError` lists everything in it that is not supported."""
+def read(model: Source | ModelProto, outputs: Sequence[str] | None = None) -> Graph:
+    """The model's free graph. One `ModelError` lists everything in it that is not supported.
+
+    Such a model may still give `outputs`, the names of tensors, and is then cut down to what those need.
+    """
     proto, tensors = _open(model)
-    reader, scope = Reader(tensors, proto.functions), Scope(standard_opset(proto.opset_import))
-    graph, output_specs = proto.graph, {}
+    try:
+        return _read(proto, proto.graph, tensors)
+    except ModelError:
+        if not outputs:
+            raise
+    return _read(proto, _part(proto.graph, outputs), tensors)
+
+
+def _part(graph: GraphProto, outputs: Sequence[str]) -> GraphProto:
+    weights = {tensor.name for tensor in graph.initializer}
+    known = {*weights, *(info.name for info in graph.input), *(name for node in graph.node for name in node.output)}
+    for name in outputs:
+        if name not in known:
+            raise ModelError(f"the model has no tensor named {name!r}{suggestion(name, map(text, known))}")
+    (nodes, needed), stated = needed_for(graph.node, outputs), {info.name: info for info in graph.output}
+    # As in any other model, an input stays though nothing reads it, if its type is supported.
+    needed |= {x.name for x in graph.input if x.type.tensor_type.elem_type in TYPE_CODES.values()} - weights
+    return type(graph)(
+        node=nodes,
+        input=[info for info in graph.input if info.name in needed],
+        output=[stated.get(name) or messages().ValueInfoProto(name=name) for name in dict.fromkeys(outputs)],
+        initializer=[tensor for tensor in graph.initializer if tensor.name in needed],
+        sparse_initializer=[sparse for sparse in graph.sparse_initializer if sparse.values.name in needed],
+    )
+
+
+def _read(proto: ModelProto, graph: GraphProto, tensors: Tensors) -> Graph:
+    opset = standard_opset(proto.opset_import) if proto.opset_import else 1
+    reader, scope, output_specs = Reader(tensors, proto.functions), Scope(opset), {}
     weights = {tensor.name for tensor in graph.initializer}  # Older exporters list these as inputs too.
     for info in graph.input:
         if info.name not in weights:
@@ -79,6 +110,6 @@ def _open(model: Source | ModelProto) -> tuple[ModelProto, Tensors]:
         proto, tensors = model, Tensors("<ModelProto>")
     if not proto.graph.output:
         raise ModelError(f"{tensors.name}: this is not a whole ONNX model: it has no graph with outputs")
-    if not proto.opset_import:
+    if not proto.opset_import and proto.ir_version not in (1, 2):  # Those came before opsets, and mean the first.
         raise ModelError(f"{tensors.name}: the model does not state its opset; the file may be cut short")
     return proto, tensors

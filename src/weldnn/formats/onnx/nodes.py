@@ -14,14 +14,15 @@ from weldnn.errors import ModelError
 from weldnn.formats import custom
 from weldnn.formats.onnx import control, table
 from weldnn.formats.onnx.protos import attribute_value, is_message, text
-from weldnn.formats.onnx.tensors import Tensors
+from weldnn.formats.onnx.tensors import FOUR_BITS, Tensors
+from weldnn.formats.onnx.upgrade import upgrade
 from weldnn.graph.builder import Builder, check_node_count
 from weldnn.graph.constant import Constant
 from weldnn.graph.core import Node, Value
 from weldnn.graph.types import Array, Unsupported, require
 
 if TYPE_CHECKING:
-    from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
+    from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto
 
 MAX_DEPTH = 64
 """How deeply functions may call each other."""
@@ -29,6 +30,7 @@ MAX_NESTING = 32
 """How deeply subgraphs may lie in each other. Protobuf reads no deeper file."""
 MAX_CALLS = 100_000
 """How many calls of functions a model may make. A few nested functions can stand for any number."""
+_FOR_ONE_CPU = "onnxruntime laid this out for one CPU; load the original, or save it with the level ORT_ENABLE_EXTENDED"
 
 
 def domain_of(message: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
@@ -75,17 +77,20 @@ class Reader(Builder):
         super().__init__()
         self.tensors, self.problems = tensors, list[str]()
         self._functions = {(domain_of(f), f.name, f.overload): f for f in functions}
-        self._calls = 0
+        self._calls, self._four_bits = 0, set[Value]()
 
     def read_graph(self, graph: GraphProto, scope: Scope) -> list[Value]:
         """Adds the initializers and nodes to a scope that has the inputs, and gives the outputs."""
         for tensor in graph.initializer:
             try:
-                scope.values[tensor.name] = self._constant(self.tensors.array(tensor))
+                scope.values[tensor.name] = self._initializer(tensor)
             except Unsupported as reason:
                 scope.values[tensor.name] = self.refuse(f"initializer '{tensor.name}'", reason)
-        for name in (sparse.values.name for sparse in graph.sparse_initializer):
-            scope.values[name] = self.refuse(f"initializer '{name}'", "sparse tensors are not supported")
+        for sparse in graph.sparse_initializer:
+            try:
+                scope.values[sparse.values.name] = self._constant(self.tensors.dense(sparse))
+            except Unsupported as reason:
+                scope.values[sparse.values.name] = self.refuse(f"initializer '{sparse.values.name}'", reason)
         return self._read_nodes(graph.node, [info.name for info in graph.output], scope)
 
     def read_function(
@@ -159,10 +164,13 @@ class Reader(Builder):
             caller = replace(scope, prefix=f"{scope.prefix}{node_name(node)}/", calls=(*scope.calls, key))
             return self.read_function(self._functions[key], inputs, protos, caller)
         op_type = full_type(node)
+        require(domain_of(node) != "com.microsoft.nchwc", _FOR_ONE_CPU)
         require(not domain_of(node) or op_type in table.CONVERTERS, "this operator is not supported")
         if scope.opset is None or scope.opset > table.NEWEST_OPSET:
             raise Unsupported(f"opset {scope.opset} is not supported: the newest is {table.NEWEST_OPSET}")
         attributes = {text(name): self._attribute(attribute) for name, attribute in protos.items()}
+        if not op_type.endswith("DequantizeLinear"):
+            require(self._four_bits.isdisjoint(inputs), "only DequantizeLinear takes integers of 4 bits")
         if op_type == "Constant":
             return [self._constant(_constant_array(attributes))]
         if op_type in control.READERS:
@@ -172,13 +180,10 @@ class Reader(Builder):
     def _read_operator(
         self, op_type: str, opset: int, inputs: list[Value | None], outputs: int, attributes: dict[str, Any]
     ) -> Sequence[Value]:
+        opset = upgrade(op_type, opset, attributes)
         converter = table.find(op_type, opset)
         if converter is None:
             raise Unsupported("this operator is not supported")
-        if opset < 7 and op_type in ("BatchNormalization", "Dropout"):
-            require(attributes.pop("is_test", 0), "training mode is not supported; before opset 7, set is_test to 1")
-        if op_type == "com.microsoft.QLinearSoftmax":
-            opset = dict(table.admit({"opset": attributes.pop("opset", opset)}, {"opset": int}))["opset"]
         for position, name in enumerate(converter.promoted, 1):
             if name in attributes:
                 inputs += [None] * (position + 1 - len(inputs))
@@ -189,7 +194,15 @@ class Reader(Builder):
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = attribute_value(attribute)
+        if is_message(value, "SparseTensorProto"):
+            return self.tensors.dense(value)
         return self.tensors.array(value) if is_message(value, "TensorProto") else value
+
+    def _initializer(self, tensor: TensorProto) -> Value:
+        if tensor.data_type not in FOUR_BITS:
+            return self._constant(self.tensors.array(tensor))
+        self._four_bits.add(value := self._constant(self.tensors.widened(tensor)))
+        return value
 
     def _constant(self, array: Array) -> Value:
         return self.wrap(Constant.of(array, by_content=False))
@@ -198,7 +211,7 @@ class Reader(Builder):
 def _constant_array(attributes: Mapping[str, Any]) -> Array:
     require(len(attributes) == 1, f"it takes one attribute, not {len(attributes)}")
     ((name, value),) = attributes.items()
-    if name == "value" and isinstance(value, np.ndarray):
+    if name in ("value", "sparse_value") and isinstance(value, np.ndarray):
         return value
     dtype = {"value_int": np.int64, "value_float": np.float32}.get(name.removesuffix("s"))
     require(dtype and np.asarray(value).dtype.kind in "if", f"attribute '{name}' is not supported")
@@ -215,6 +228,16 @@ def _reads(node: NodeProto) -> Iterator[str]:
         yield from (info.name for info in graph.output)
         for inner in graph.node:
             yield from _reads(inner)
+
+
+def needed_for(nodes: Sequence[NodeProto], names: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that these tensors depend on, and all the tensors that those read."""
+    needed, kept = set(names), []
+    for node in reversed(_in_order(nodes)):
+        if not needed.isdisjoint(filter(None, node.output)):
+            needed.update(_reads(node))
+            kept.append(node)
+    return kept[::-1], needed
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:

@@ -19,6 +19,9 @@ from weldnn.graph.types import Unsupported
 if TYPE_CHECKING:
     from onnx import AttributeProto, ModelProto
 
+_KINDS = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
+_KINDS |= {name: name.upper() for name in ("floats", "ints", "strings")}
+
 
 @functools.cache
 def messages() -> ModuleType:
@@ -53,6 +56,9 @@ def text(field: str | bytes) -> str:
 def attribute_value(attribute: AttributeProto) -> Any:
     """A number, a string, a message, or a tuple of them."""
     kind = attribute.AttributeType.Name(attribute.type)
+    if kind == "UNDEFINED":  # The first files did not state it.
+        fields = [field.name for field, _ in attribute.ListFields() if field.name in _KINDS]
+        kind = _KINDS[fields[0]] if len(fields) == 1 else kind
     match kind:
         case "INT":
             return attribute.i

@@ -15,7 +15,7 @@ from weldnn.formats.onnx.protos import messages, text
 from weldnn.graph.types import FLOAT16, FP8, Array, DType, TensorSpec, Unsupported, require
 
 if TYPE_CHECKING:
-    from onnx import TensorProto, ValueInfoProto
+    from onnx import SparseTensorProto, TensorProto, ValueInfoProto
 
 _TYPES = {  # By ONNX's code: the type, and the field that lists its values where they are not raw bytes.
     1: ("float32", "float_data"),
@@ -33,6 +33,10 @@ _TYPES = {  # By ONNX's code: the type, and the field that lists its values wher
     17: (FP8, "int32_data"),
 }
 TYPE_CODES = {name: code for code, (name, _) in _TYPES.items()}
+FOUR_BITS = {21: "uint8", 22: "int8"}
+"""By ONNX's code, the type that holds them once they are unpacked."""
+MAX_SPARSE = 1 << 30
+"""The most elements of a sparse tensor, which a small file could make any number."""
 
 
 def element_type(code: int) -> DType:
@@ -76,6 +80,26 @@ class Tensors:
             return np.frombuffer(data, dtype).reshape(tensor.dims)
         except ValueError as reason:
             raise ModelError(f"{self.name}: tensor '{tensor.name}': {reason}") from None
+
+    def widened(self, tensor: TensorProto) -> Array:
+        """Integers of 4 bits, which lie two in a byte, as 8 bits each."""
+        packed, count = type(tensor)(), math.prod(tensor.dims)
+        packed.CopyFrom(tensor)
+        packed.data_type, packed.dims[:] = TYPE_CODES["uint8"], [(count + 1) // 2]
+        require(min(tensor.dims, default=0) >= 0, f"its shape {tuple(tensor.dims)} has a negative size")
+        pairs = self.array(packed)
+        high_halves = np.stack([pairs << 4, pairs], 1).view(FOUR_BITS[tensor.data_type])
+        return (high_halves >> 4).ravel()[:count].reshape(tensor.dims)
+
+    def dense(self, sparse: SparseTensorProto) -> Array:
+        values, indices, shape = self.array(sparse.values), self.array(sparse.indices), tuple(sparse.dims)
+        require(min(shape, default=0) >= 0 and math.prod(shape) <= MAX_SPARSE, f"a sparse tensor cannot be {shape}")
+        try:
+            array = np.zeros(shape, values.dtype)
+            array[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)] = values
+        except (IndexError, TypeError, ValueError):
+            raise Unsupported(f"its indices do not suit its values and its shape {shape}") from None
+        return array
 
     def _bytes(self, tensor: TensorProto, dtype: DType, size: int) -> bytes:
         if tensor.data_location == tensor.EXTERNAL:

@@ -14,7 +14,7 @@ import numpy as np
 from weldnn.graph.core import Node, Value
 from weldnn.graph.counts import same
 from weldnn.graph.op import Composite, Op
-from weldnn.graph.ops.sequence import TensorList, appended, is_empty, joined
+from weldnn.graph.ops.sequence import TensorList, appended, is_empty, items_of, joined
 from weldnn.graph.types import BOOL, INT64, TensorSpec, Unsupported, require
 
 if TYPE_CHECKING:
@@ -60,6 +60,22 @@ class Body:
                 raise Unsupported(f"inner node '{step.name}' ({step.op}): {reason}") from None
             values += outputs[: step.outputs]
         return [values[number] for number in self.results]
+
+
+@dataclass(frozen=True)
+class ForEach(Composite):
+    """Runs a body on each item of a sequence. Sequences among the first `mapped` inputs give their items in step."""
+
+    body: Body
+    mapped: int
+
+    def expand(self, b: Tracer, *inputs: Value) -> list[Value]:
+        count = len(items_of(b, inputs[0]))
+        is_mapped = [index < self.mapped and isinstance(x, TensorList) for index, x in enumerate(inputs)]
+        columns = [items_of(b, x) if mapped else [x] * count for x, mapped in zip(inputs, is_mapped, strict=True)]
+        require(all(len(column) == count for column in columns), "the sequences differ in length")
+        turns = [self.body.run(b, arguments) for arguments in zip(*columns, strict=True)]
+        return [TensorList(b, [turn[k] for turn in turns]) for k in range(len(self.body.results))]
 
 
 def holds(b: Tracer, condition: Value) -> bool:

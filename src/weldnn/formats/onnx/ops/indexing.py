@@ -5,17 +5,20 @@ from typing import Literal
 
 import numpy as np
 
-from weldnn.formats.onnx.ops.common import along, number, positions, stack, unstack
+from weldnn.formats.onnx.ops.common import along, full, number, positions, stack, unstack
 from weldnn.formats.onnx.ops.shapes import take_range
 from weldnn.formats.onnx.table import converts
 from weldnn.graph.core import Value
 from weldnn.graph.counts import at_most, capacity, counts_in, maximum, may_equal, same
-from weldnn.graph.ops.index import BAD_INDEX, Gather, Scatter, TruePositions
+from weldnn.graph.ops.detection import TopK
+from weldnn.graph.ops.index import BAD_INDEX, CumSum, Gather, Scatter, TruePositions
 from weldnn.graph.ops.resample import Take
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import BOOL, INT32, INT64, Array, Shape, normalize_axis, require
+from weldnn.graph.types import BOOL, FLOAT32, INT32, INT64, Array, Shape, normalize_axis, require
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+MAX_KEY = 256
+"""The most elements in an item of Unique, which sorts once for each."""
 
 
 def _checked(b: Tracer, indices: Value, size: int) -> Value:
@@ -106,6 +109,14 @@ def scatter_nd(b: Tracer, x: Value, indices: Value, updates: Value, *, reduction
 def _scatter(b: Tracer, axis: int, reduction: str, x: Value, indices: Value, updates: Value) -> Value:
     if same(updates.type.size, 0):
         return x
+    if reduction == "mean":  # What was there counts too, and integers round down.
+        terms = _scatter(b, axis, "add", full(b, x.shape, 1, INT32), indices, full(b, updates.shape, 1, INT32))
+        wide = np.promote_types(x.dtype, FLOAT32) if x.dtype.kind == "f" else INT64
+        total = _scatter(b, axis, "add", b.cast(x, wide), indices, b.cast(updates, wide))
+        terms = b.cast(terms, wide)
+        return b.cast(
+            (b.map("where", total < 0, total - terms + 1, total) if wide == INT64 else total) / terms, x.dtype
+        )
     op = Scatter(axis, "" if reduction == "none" else reduction)
     return b.apply(op, x, _checked(b, indices, x.shape[axis]), updates)
 
@@ -160,3 +171,28 @@ def reverse_sequence(
     time = positions(b, x.shape[time_axis], time_axis, x.rank)
     ends = along(b, b.cast(lengths, INT64), batch_axis, x.rank)
     return b.apply(Gather(time_axis), x, b.map("where", time < ends, ends - 1 - time, time))
+
+
+@converts("Unique", outputs=4)
+def unique(b: Tracer, x: Value, *, axis: int | None = None, sorted: bool = True) -> list[Value]:
+    """The distinct items, where each first is, which of them each item is, and how often each occurs."""
+    x, axis = (b.reshape(x, [x.type.size]), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+    count = int(x.shape[axis])
+    if not count:
+        return [x, *[b.constant([], INT64)] * 3]
+    keys = b.reshape(b.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank))), (count, -1))
+    require(keys.shape[1] <= MAX_KEY, f"items of {keys.shape[1]} elements are over the limit of {MAX_KEY}")
+    keys, order = b.cast(keys, INT32) if x.dtype == BOOL else keys, positions(b, count)
+    for column in reversed(unstack(b, keys, 1)):  # Sorting is stable, so the first column decides last.
+        order = gather(b, order, b.apply_many(TopK(0, count, largest=False), [gather(b, column, order)], 2)[1])
+    ranked, zeros = gather(b, keys, order), b.constant(np.zeros(count), INT64)
+    alike = b.cast(b.map("equal", b.slice(ranked, 0, 1, None), b.slice(ranked, 0, 0, -1)), INT64)
+    is_new = b.pad(1 - b.reduce(alike, "min", [1], False), [(1, 0)], value=1)
+    firsts = gather(b, order, true_positions(b, is_new))
+    which = b.apply(Scatter(0), zeros, order, b.apply(CumSum(0), is_new) - 1)
+    if not sorted:
+        is_first = b.apply(Scatter(0), zeros, order, is_new)
+        which = gather(b, b.apply(CumSum(0), is_first) - 1, gather(b, firsts, which))
+        firsts = true_positions(b, is_first)
+    counts = gather(b, b.apply(Scatter(0, "add"), zeros, which, zeros + 1), gather(b, which, firsts))
+    return [gather(b, x, firsts, axis=axis), firsts, which, counts]

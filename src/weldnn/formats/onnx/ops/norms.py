@@ -13,7 +13,7 @@ from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, DType, normalize_axis
 
 
-@converts("BatchNormalization")
+@converts("BatchNormalization", outputs=5)
 def batch_norm(
     b: Tracer,
     x: Value,
@@ -25,10 +25,23 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: bool = True,
-    training_mode: Literal[0] = 0,
-) -> Value:
-    """`momentum` concerns training, and the terms' shapes say what `spatial` does."""
-    return b.batch_norm(x, mean, var, scale, shift, epsilon)
+    training_mode: bool = False,
+    opset: int,
+    outputs: int,
+) -> list[Value]:
+    """The terms' shapes say what `spatial` does. Before opset 14, more outputs than one mean training mode.
+
+    That mode takes the batch's own statistics, as generators such as pix2pix do at inference too.
+    """
+    if not (training_mode or (7 <= opset < 14 and outputs > 1)):
+        return [b.batch_norm(x, mean, var, scale, shift, epsilon)]
+    axes, wide = (0, *range(1 + mean.rank, x.rank)), widened(b, x)
+    centred = wide - (centre := b.reduce(wide, "mean", axes))
+    own = [
+        b.cast(b.reshape(term, mean.shape), mean.dtype) for term in (centre, b.reduce(centred * centred, "mean", axes))
+    ]
+    running = [old * momentum + new * (1 - momentum) for old, new in zip((mean, var), own, strict=True)]
+    return [b.affine(b.apply(Normalize(axes, eps=epsilon), x), scale, shift), *running, *own]
 
 
 @converts("InstanceNormalization")
@@ -76,11 +89,11 @@ def layer_norm(
     if outputs > 1:
         wide = widened(b, x)
         mean = b.reduce(wide, "mean", axes)
-        results += [b.cast(term, stash_type) for term in (mean, _inverse_rms(b, wide - mean, axes, epsilon))]
+        results += [b.cast(term, stash_type) for term in (mean, inverse_rms(b, wide - mean, axes, epsilon))]
     return results
 
 
-def _inverse_rms(b: Tracer, x: Value, axes: Ints, epsilon: float) -> Value:
+def inverse_rms(b: Tracer, x: Value, axes: Ints, epsilon: float) -> Value:
     return 1 / b.map("sqrt", b.reduce(x * x, "mean", axes) + epsilon)
 
 
@@ -89,7 +102,7 @@ def rms_norm(
     b: Tracer, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = FLOAT32
 ) -> Value:
     wide = widened(b, x)
-    return b.cast(wide * _inverse_rms(b, wide, _from_axis_on(x, axis), epsilon), scale.dtype) * scale
+    return b.cast(wide * inverse_rms(b, wide, _from_axis_on(x, axis), epsilon), scale.dtype) * scale
 
 
 @converts("MeanVarianceNormalization")

@@ -11,6 +11,7 @@ from weldnn.formats.onnx.ops.common import as_float, full, number, widened
 from weldnn.formats.onnx.table import converts
 from weldnn.graph import activations
 from weldnn.graph.core import Value
+from weldnn.graph.counts import same
 from weldnn.graph.ops.quantize import Quantize
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import BOOL, FLOAT32, FLOAT64, FP8, DType, require
@@ -158,8 +159,10 @@ def leaky_relu(b: Tracer, x: Value, *, alpha: float = 0.01) -> Value:
 
 @converts("PRelu")
 def parametric_relu(b: Tracer, x: Value, slope: Value, *, opset: int) -> Value:
-    """Before opset 7 the slopes go by channel. Later they line up with the last axes."""
-    by_channel = opset < 7 and slope.type.size > 1 and slope.rank < x.rank - 1
+    """Before opset 7 the slopes go by channel. Later they line up with the last axes, unless only the channels fit."""
+    by_channel = slope.type.size > 1 and slope.rank < x.rank - 1
+    if by_channel and opset >= 7:  # MXNet's exporter and others kept to the old form.
+        by_channel = slope.shape == (b.size(x, 1),) and not same(x.shape[-1], slope.type.size)
     require(not by_channel or slope.rank == 1, f"before opset 7, slopes of shape {slope.shape} have no clear axes")
     return b.map("where", x < 0, b.affine(x, slope, None) if by_channel else x * slope, x)
 

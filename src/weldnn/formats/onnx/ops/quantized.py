@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from weldnn.formats.onnx.ops import linear, pointwise, windows
+from weldnn.formats.onnx.ops import linear, pointwise, recurrent, windows
 from weldnn.formats.onnx.ops.common import along, channels_first, channels_last_again
+from weldnn.formats.onnx.ops.microsoft import multi_head_attention
 from weldnn.formats.onnx.table import Ints, converts
 from weldnn.graph.core import Value
 from weldnn.graph.ops.quantize import Dequantize, Quantize
@@ -314,3 +315,82 @@ def where(
 ) -> Value:
     chosen = b.map("where", condition, real(b, x, x_scale, x_zero), real(b, y, y_scale, y_zero))
     return _result(b, chosen, scale, zero, x)
+
+
+@converts("com.microsoft.QAttention", wraps=multi_head_attention)
+def attention(
+    b: Tracer,
+    x: Value,
+    w: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    q, k, v = b.split(matmul_to_float(b, x, w, x_scale, w_scale, x_zero, w_zero, bias), 3, -1)
+    return multi_head_attention(b, q, k, v, None, mask, **attributes)
+
+
+@converts("com.microsoft.DynamicQuantizeLSTM", outputs=3, wraps=recurrent.lstm)
+def lstm(
+    b: Tracer,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    **attributes: Any,
+) -> list[Value]:
+    """Only the weights are quantised. onnxruntime also rounds the input, and the state at each step."""
+
+    def weights(q: Value, *terms: Value) -> Value:
+        scale, zero = (b.reshape(term, (q.shape[0], 1, -1)) for term in terms)
+        return b.transpose(real(b, q, scale, zero), (0, 2, 1))
+
+    w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
+    return recurrent.lstm(b, x, w, r, bias, lengths, initial_h, initial_c, peepholes, **attributes)
+
+
+def _unpacked(b: Tracer, packed: Value, rows: int, bits: int) -> Value:
+    """Each byte's fields, from the lowest on."""
+    fields = b.reshape(packed, (rows, -1, 1)) / b.constant(1 << np.arange(0, 8, bits), UINT8)
+    return b.flatten(b.map("bit_and", fields, (1 << bits) - 1))
+
+
+@converts("com.microsoft.MatMulNBits")
+def matmul_in_blocks(
+    b: Tracer,
+    x: Value,
+    w: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    order: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: Literal[2, 4, 8] = 4,
+) -> Value:
+    """Only the weights are quantised. `accuracy_level` would allow the input to be rounded."""
+    require(order is None, "reordered weights (g_idx) are not supported")
+    scales = b.reshape(scales, (N, -1))
+    if zeros is None:
+        zeros = b.constant(1 << bits - 1)
+    else:
+        zeros = _unpacked(b, zeros, N, bits) if zeros.dtype == UINT8 else b.reshape(zeros, (N, -1))
+        zeros = b.slice(zeros, 1, 0, scales.shape[1])
+    steps = b.slice(_unpacked(b, w, N, bits), 1, 0, K)
+    weights = b.apply(Dequantize(), steps, *_terms(b, steps, scales, zeros, 1, block_size))
+    return b.affine(linear.matmul(b, x, b.transpose(b.cast(weights, x.dtype), (1, 0))), None, bias, -1)

@@ -96,11 +96,39 @@ _enter_softmax("LogSoftmax", lambda b, x, axes: b.apply(Softmax(axes, log=True),
 _enter_softmax("Hardmax", _hardmax)
 
 
-@converts("CumSum")
-def cumulative_sum(b: Tracer, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
+def _cumulative(
+    b: Tracer, x: Value, axis: Value, exclusive: bool, reverse: bool, start: int, scan: Callable[[Value, int], Value]
+) -> Value:
     along = normalize_axis(int(number(b, axis)), x.rank)
     terms = flipped(b, x, along) if reverse else x
     if exclusive:
-        terms = b.slice(b.pad(terms, [(i == along, 0) for i in range(x.rank)]), along, 0, -1)
-    y = b.cast(b.apply(CumSum(along), widened(b, terms)), x.dtype)
+        terms = b.slice(b.pad(terms, [(i == along, 0) for i in range(x.rank)], value=start), along, 0, -1)
+    y = b.cast(scan(widened(b, terms), along), x.dtype)
     return flipped(b, y, along) if reverse else y
+
+
+@converts("CumSum")
+def cumulative_sum(b: Tracer, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
+    return _cumulative(b, x, axis, exclusive, reverse, 0, lambda x, along: b.apply(CumSum(along), x))
+
+
+def _running(b: Tracer, x: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """Each element combined with all before it. Each turn doubles how far back the results reach."""
+    for bit in range(max(int(x.shape[axis]) - 1, 0).bit_length()):
+        done, rest = b.slice(x, axis, 0, 1 << bit), b.slice(x, axis, 1 << bit, None)
+        x = b.concat([done, combine(b.slice(x, axis, 0, -(1 << bit)), rest)], axis)
+    return x
+
+
+@converts("CumProd")
+def cumulative_product(b: Tracer, x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
+    return _cumulative(b, x, axis, exclusive, reverse, 1, lambda x, along: _running(b, x, along, Value.__mul__))
+
+
+@converts("LogCumSumExp")
+def log_cumulative_sum_exp(b: Tracer, x: Value, *, axis: int = 0) -> Value:
+    def log_add_exp(x: Value, y: Value) -> Value:
+        gap = b.map("where", b.map("equal", x, y), 0, -b.map("abs", x - y))  # Infinities may be equal.
+        return b.map("max", x, y) + b.map("softplus", gap)
+
+    return b.cast(_running(b, widened(b, x), normalize_axis(axis, x.rank), log_add_exp), x.dtype)

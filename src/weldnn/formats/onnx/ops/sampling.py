@@ -16,7 +16,7 @@ from weldnn.graph.activations import clip
 from weldnn.graph.core import Value
 from weldnn.graph.counts import may_equal
 from weldnn.graph.ops.index import Gather
-from weldnn.graph.ops.regions import RoiAlign
+from weldnn.graph.ops.regions import RoiAlign, RoiPool
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, INT64, require
 from weldnn.graph.window import Window
@@ -147,3 +147,10 @@ def roi_align(
     op = RoiAlign((output_height, output_width), spatial_scale, max(sampling_ratio, 0), centred, mode == "max")
     rows = b.concat([b.reshape(b.cast(pictures, FLOAT32), (*pictures.shape, 1)), b.cast(rois, FLOAT32)], 1)
     return b.apply(op, x, rows)
+
+
+@converts("MaxRoiPool")
+def roi_pool(b: Tracer, x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    require(len(pooled_shape) == 2 and min(pooled_shape) > 0, "pooled_shape must be a positive height and width")
+    require(spatial_scale > 0, "spatial_scale must be positive")
+    return b.apply(RoiPool((pooled_shape[0], pooled_shape[1]), spatial_scale), x, rois)

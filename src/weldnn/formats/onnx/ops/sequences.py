@@ -74,3 +74,8 @@ def split(b: Tracer, x: Value, parts: Value | None = None, *, axis: int = 0, kee
     if keepdims or parts is not None:
         rows = b.reshape(rows, (*rows.shape[: axis + 1], 1, *rows.shape[axis + 1 :]))
     return TensorList(b, stacked=rows)
+
+
+# An optional that holds something is that thing. Only an input that is left out is empty.
+converts("Optional", "OptionalGetElement", lists=True)(lambda b, x: x)
+converts("OptionalHasElement", lists=True)(lambda b, x=None: b.constant(x is not None))

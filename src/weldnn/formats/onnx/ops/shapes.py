@@ -70,7 +70,7 @@ def _diagonals(b: Tracer, x: Value) -> Value:
     return positions(b, x.shape[-1], 1, 2) - positions(b, x.shape[-2], 0, 2)
 
 
-@converts("Reshape")
+@converts("Reshape", promoted=("shape",))
 def reshape(b: Tracer, x: Value, shape: Value, *, allowzero: bool = False) -> Value:
     sizes = sizes_in(b, shape)
     if allowzero:

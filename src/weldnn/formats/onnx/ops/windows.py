@@ -3,13 +3,16 @@
 import math
 from typing import Literal
 
+import numpy as np
+
 from weldnn.formats.onnx.ops.common import integers, widened
 from weldnn.formats.onnx.ops.reductions import p_norm
 from weldnn.formats.onnx.table import Ints, converts
 from weldnn.graph.core import Value
 from weldnn.graph.ops.pool import AveragePool, MaxPool, MaxUnpool
+from weldnn.graph.ops.resample import Take
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import require
+from weldnn.graph.types import INT32, require
 from weldnn.graph.window import Padding, Window
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -169,3 +172,38 @@ converts("GlobalMaxPool")(lambda b, x: b.global_pool(x, "max"))
 @converts("GlobalLpPool")
 def global_lp_pool(b: Tracer, x: Value, *, p: int = 2) -> Value:
     return b.cast(p_norm(b, widened(b, x), p, range(2, x.rank)), x.dtype)
+
+
+@converts("Col2Im")
+def columns_to_image(
+    b: Tracer,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    """Along one axis after another, each pixel gathers the cells that lie on it, and sums them."""
+    sizes, block = integers(b, image_shape), integers(b, block_shape)
+    rank = len(sizes)
+    pads, strides, dilations = pads or (0,) * 2 * rank, strides or (1,) * rank, dilations or (1,) * rank
+    require(len(block) == len(strides) == len(dilations) == len(pads) / 2 == rank, f"each list must suit {rank} axes")
+    require(
+        min((*sizes, *block, *strides, *dilations)) > 0 <= min(pads), "a size is not positive, or a pad is negative"
+    )
+    axes = list(zip(sizes, block, strides, dilations, pads, pads[rank:], strict=False))
+    places = [(n + before + after - (k - 1) * d - 1) // s + 1 for n, k, s, d, before, after in axes]
+    fits = x.rank == 3 and min(places) > 0 and x.shape[1] % math.prod(block) == 0 and x.shape[2] == math.prod(places)
+    require(fits, f"the input must be batch, channels times {math.prod(block)} cells, and {math.prod(places)} blocks")
+    cells = b.reshape(x, (x.shape[0] * (x.shape[1] // math.prod(block)), *block, *places))
+    y = b.transpose(cells, (0, *(1 + axis + rank * part for axis in range(rank) for part in (0, 1))))
+    for axis, ((n, k, s, d, before, _), count) in enumerate(zip(axes, places, strict=True), 1):
+        place, rest = np.divmod(np.arange(n)[:, None] + before - np.arange(k) * d, s)
+        table = np.sort(np.where((rest == 0) & (place >= 0) & (place < count), np.arange(k) * count + place, -1))
+        table = table[:, -max((table >= 0).sum(1).max(), 1) :]
+        y = b.apply(Take((axis,)), b.flatten(y, axis, axis + 1), b.constant(table.ravel(), INT32))
+        if table.shape[1] > 1:
+            y = b.reduce(b.reshape(y, (*y.shape[:axis], *table.shape, *y.shape[axis + 1 :])), "sum", [axis + 1], False)
+    return b.reshape(y, (x.shape[0], x.shape[1] // math.prod(block), *sizes))
