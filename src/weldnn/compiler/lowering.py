@@ -172,6 +172,10 @@ class Lowering:
         self._tensors[value] = tensor
         return tensor
 
+    def stored(self, span: range) -> Tensor | None:
+        """A part of the current concatenation that an epilogue has filled."""
+        return self._placement.stored(self.node, span)
+
     def alias(self, value: Value, tensor: Tensor) -> None:
         self._tensors[value] = tensor
 
@@ -190,12 +194,19 @@ class Lowering:
         _check_float64(node.op, node.inputs)
         outputs = [self.output(value, order, padded) for value in node.outputs]
         operands = [self._operand(value, outputs[0], frame) for value in node.inputs[node.op.arity :]]
+        results, slices = list(zip(node.op.results, outputs, strict=True)), []
+        for register, value in zip(node.op.results, node.outputs, strict=True):
+            for first, tensor in self._placement.further_stores(value, order, frame):
+                if first is None:
+                    results.append((register, tensor))
+                    outputs.append(tensor)
+                else:
+                    slices.append((register, first, tensor))
         frame = frame or frame_for(outputs, [x for x in operands if isinstance(x, Tensor)])
         anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
         values = len(as_tuple(anchor.infer(*[value.type for value in inputs]))) if anchor else 0
-        results = tuple(zip(node.op.results, outputs, strict=True))
         approx = node.approx and all(tensor.element.is_half for tensor in outputs)
-        return Epilogue(frame, values, tuple(operands), node.op.steps, results, approx=approx)
+        return Epilogue(frame, values, tuple(operands), node.op.steps, tuple(results), approx=approx, slices=tuple(slices))
 
     def _operand(self, value: Value, output: Tensor, frame: Frame | None) -> Tensor | Array:
         if not value.constant:

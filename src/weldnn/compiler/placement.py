@@ -1,16 +1,26 @@
-"""Where each result is written: into a model's output or a concatenation where it can, and else into the arena."""
+"""Where each result is written: into a model's output or a concatenation where it can, and else into the arena.
 
+A result has one place that it is read from. Its producer also stores it into the other concatenations that take it, as
+it is, upsampled or in part, since that costs less than a copy.
+"""
+
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.elements import Element, element_of
-from weldnn.graph.ops.shape import Concat, Reshape, Transpose
+from weldnn.graph.ops.shape import Concat, Repeat, Reshape, Slice, Transpose
+from weldnn.kernels.common.access import Frame
 from weldnn.kernels.common.layout import Layout
 from weldnn.kernels.common.tensor import Contents, Tensor
 
 _DEEPEST = 100
 """How many views and concatenations a result is written through. It bounds the recursion, and what a reader awaits."""
+_MOST_STORES = 8
+"""How many more times than once a result is stored. Each time adds to its kernel's code."""
 
 
 def padded_channels(channels: int, element: Element) -> int:
@@ -30,6 +40,19 @@ def part_of(whole: Tensor, axis: int, span: range) -> Tensor | None:
     return replace(whole, layout=layout, padded_to=0, contents=Contents()) if layout else None
 
 
+def _phases(upsampled: Tensor, factors: tuple[int, ...]) -> list[Tensor]:
+    """The tensors that each hold all of what was upsampled."""
+    phases = []
+    for starts in itertools.product(*map(range, factors)):
+        layout = upsampled.layout
+        for axis, (start, factor) in enumerate(zip(starts, factors, strict=True)):
+            sliced = layout.slice(axis, range(start, upsampled.shape[axis], factor))
+            assert sliced is not None
+            layout = sliced
+        phases.append(upsampled.view(layout))
+    return phases
+
+
 class Placement:
     def __init__(self, graph: Graph, users: dict[Value, list[Node | None]]) -> None:
         self._users = users
@@ -39,7 +62,9 @@ class Placement:
         }
         self._placed = {v: self.outputs[name] for name, v in graph.outputs.items() if len(self._users[v]) == 1}
         self._destination: dict[Value, Node] = {}
-        self._spans: dict[Value, range] = {}
+        self._slots: dict[Value, list[tuple[Node, range]]] = defaultdict(list)
+        """Where concatenations take a value, the last place first."""
+        self._stored: dict[tuple[Node, range], Tensor] = {}
         depths: dict[Node | None, int] = {None: 0}
         for node in reversed(graph.nodes):
             depths[node] = (depths[self._destination.get(node.outputs[0])] + 1) % _DEEPEST
@@ -47,7 +72,8 @@ class Placement:
                 continue
             if isinstance(node.op, Concat):
                 self._destination.update(dict.fromkeys(node.inputs, node))
-                self._spans.update(reversed(list(spans(node.inputs, node.op.axis))))
+                for value, span in reversed(list(spans(node.inputs, node.op.axis))):
+                    self._slots[value].append((node, span))
             elif isinstance(node.op, Reshape | Transpose):
                 placed = node.outputs[0] in self._destination or node.outputs[0] in self._placed
                 if placed and len(self._users[node.inputs[0]]) == 1:
@@ -61,14 +87,44 @@ class Placement:
             inside = self._inside_another(value, order)
             if inside and len(self._users[value]) > 1:  # Its other readers must find it as good as a tensor of its own.
                 width = value.shape[order[-1]]
-                good = (
-                    inside.element == element
-                    and inside.layout.alignment(order[-1]) % element.vector == 0
-                    and width % element.vector == 0
-                )
-                inside = inside if good else None
+                aligned = inside.layout.alignment(order[-1]) % math.gcd(width, element.vector) == 0
+                # Only a copy could put a concatenation in a second place, and narrower loads cost less.
+                suits = (aligned and padded_to <= width) or (value.node and isinstance(value.node.op, Concat))
+                inside = inside if suits and inside.element == element else None
             self._placed[value] = inside or Tensor.allocate("arena", element, value.shape, order, padded_to)
         return self._placed[value]
+
+    def stored(self, concat: Node, span: range) -> Tensor | None:
+        """A part of a concatenation that its producer has filled, besides the result's own place."""
+        return self._stored.get((concat, span))
+
+    def further_stores(self, value: Value, order: tuple[int, ...], frame: Frame | None) -> list[tuple[int | None, Tensor]]:
+        """Where else the producer must store a placed result: all of it, or the frame's columns from this one on."""
+        own, found = self._placed[value], list[tuple[int | None, Tensor]]()
+        by_columns = frame is not None and not frame.split and frame.columns == order[-1:]
+        for part, first, factors in self._forms(value, order[-1] if by_columns and order else None):
+            for slot in reversed(self._slots.get(part, ())):
+                if len(found) + math.prod(factors) > _MOST_STORES or not (target := self._part(*slot, order)):
+                    continue
+                phases = _phases(target, factors)
+                side_by_side = phases[0].layout.strides[order[-1]] <= 1  # A copy is better at transposing.
+                if side_by_side and (target.storage, target.layout) != (own.storage, own.layout):
+                    self._stored[slot] = target
+                    found += [(first, phase) for phase in phases]
+        return found
+
+    def _forms(self, value: Value, columns: int | None) -> Iterator[tuple[Value, int | None, tuple[int, ...]]]:
+        """A result and the views of it that can be stored. Each has its first column, or its upsampling's factors."""
+        yield value, None, ()
+        for user in self._users[value]:
+            if user and isinstance(user.op, Repeat):
+                yield user.outputs[0], None, user.op.factors
+            elif user and isinstance(user.op, Slice) and (user.op.axis, user.op.step) == (columns, 1):
+                yield user.outputs[0], user.op.picks(value.shape).start, ()
+
+    def _part(self, concat: Node, span: range, order: tuple[int, ...]) -> Tensor | None:
+        assert isinstance(concat.op, Concat)
+        return self.stored(concat, span) or part_of(self.place(concat.outputs[0], order), concat.op.axis, span)
 
     def _inside_another(self, value: Value, order: tuple[int, ...]) -> Tensor | None:
         node = self._destination.get(value)
@@ -76,7 +132,7 @@ class Placement:
             return None
         result = node.outputs[0]
         if isinstance(node.op, Concat):
-            return part_of(self.place(result, order), node.op.axis, self._spans[value])
+            return part_of(self.place(result, order), node.op.axis, self._slots[value][-1][1])
         if isinstance(node.op, Transpose):
             back = [node.op.order.index(axis) for axis in range(value.rank)]
             whole = self.place(result, tuple(back[axis] for axis in order))

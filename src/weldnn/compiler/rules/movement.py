@@ -62,7 +62,9 @@ def view(low: Lowering, op: View, x: Value) -> None:
 def concat(low: Lowering, op: Concat, *parts: Value) -> None:
     whole = low.output(low.node.outputs[0], preferred_order(low, [part for part in parts if part.type.size]))
     for value, span in spans(parts, op.axis):
-        if value.type.size:
+        if stored := low.stored(span):
+            whole.contents.parts.append(stored.contents)
+        elif value.type.size:
             source, target = low.tensor(value), part_of(whole, op.axis, span)
             assert target is not None
             low.copy(source, target)

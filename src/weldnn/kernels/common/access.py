@@ -83,6 +83,8 @@ class Epilogue:
     """Whether tensors of the frame's shape, once read or written, are the first to leave the L2 cache."""
     approx: bool = False
     """Whether quicker functions, good to half precision, may stand in for the accurate ones."""
+    slices: tuple[tuple[int, int, Tensor], ...] = ()
+    """A register, one of its columns, and where the columns from that one on go too, side by side."""
 
     @property
     def width(self) -> int:

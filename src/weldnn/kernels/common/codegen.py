@@ -65,6 +65,7 @@ class Code:
             lines.append(f"r{len(lines)} = {value}")
         lines += _steps(epilogue.steps, len(lines), epilogue.approx)
         lines += [self._store(f"r{register}", tensor, epilogue) for register, tensor in epilogue.outputs]
+        lines += [self._store_slice(f"r{r}", first, tensor, epilogue.frame) for r, first, tensor in epilogue.slices]
         self._function(f"{name}_fetch(a, m, c, rows, columns)", [f"return ({', '.join(loads or ['rows'])},)"])
         self._function(f"{name}_finish(a, values, operands, m, c, rows, columns)", lines)
 
@@ -85,6 +86,14 @@ class Code:
         address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + ({columns or '0 * c'})"
         mask = f"rows & {self._column_mask(tensor, epilogue)}"
         return f"tl.store({address}, {value}, {mask}{_eviction(tensor, epilogue)})"
+
+    def _store_slice(self, value: str, first: int, tensor: Tensor, frame: Frame) -> str:
+        frame = Frame(tensor.shape, frame.rows, frame.columns)
+        rows, _ = self._offsets(tensor, frame)
+        start, end = self._item(Aligned(first)), self._item(Aligned(first + frame.width))
+        value = f"narrow({value}, {tensor.element.name!r})" if tensor.element.is_float else value
+        address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + (c - {start})"
+        return f"tl.store({address}, {value}, rows & columns & (c >= {start}) & (c < {end}))"
 
     def _column_mask(self, tensor: Tensor, epilogue: Epilogue) -> str:
         frame = epilogue.frame
