@@ -8,6 +8,7 @@ import pytest
 
 import weldnn
 from tests.harness import assert_close
+from tests.passes.joined_graphs import joined_model
 from tests.passes.random_graphs import random_model
 from tests.passes.wide_graphs import allowances, wide_model
 from weldnn import formats
@@ -21,6 +22,7 @@ from weldnn.kernels.common.call import Target
 SEEDS = range(40)
 ON_GPU = range(12)
 WIDE = range(*map(int, os.environ.get("WELDNN_TEST_SEEDS", "0:60").split(":")))
+JOINED = WIDE[::3]
 
 
 def concrete(model, feeds):
@@ -95,9 +97,18 @@ def latest_first(launches):
     return tuple(launches[i] for i in done)
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
-def test_launches_may_run_in_any_order_that_their_waits_allow(seed):
-    model, feeds = random_model(seed)
+@pytest.mark.parametrize("seed", JOINED[:4])
+def test_joined_graphs_on_a_gpu(cuda, seed):
+    model, feeds = joined_model(seed)
+    with weldnn.load(model, device=cuda, precision="fp16") as net:
+        assert_close(net.run(feeds), concrete(model, feeds), feeds, "fp16")
+
+
+@pytest.mark.parametrize(
+    ("draw", "seed"), [*((random_model, seed) for seed in range(100, 116)), *((joined_model, seed) for seed in JOINED)]
+)
+def test_launches_may_run_in_any_order_that_their_waits_allow(draw, seed):
+    model, feeds = draw(seed)
     graph, target = concrete(model, feeds), Target(interpreted=True)
     lowered = planner.lower(graph, Options("fp16"), target)
     planned = planner.assemble(lowered, planner.untuned(lowered, target))

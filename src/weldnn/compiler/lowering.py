@@ -206,7 +206,9 @@ class Lowering:
         anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
         values = len(as_tuple(anchor.infer(*[value.type for value in inputs]))) if anchor else 0
         approx = node.approx and all(tensor.element.is_half for tensor in outputs)
-        return Epilogue(frame, values, tuple(operands), node.op.steps, tuple(results), approx=approx, slices=tuple(slices))
+        return Epilogue(
+            frame, values, tuple(operands), node.op.steps, tuple(results), approx=approx, slices=tuple(slices)
+        )
 
     def _operand(self, value: Value, output: Tensor, frame: Frame | None) -> Tensor | Array:
         if not value.constant:

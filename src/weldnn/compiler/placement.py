@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.elements import Element, element_of
+from weldnn.graph.ops.fused import PRODUCTS, anchor_of
 from weldnn.graph.ops.shape import Concat, Repeat, Reshape, Slice, Transpose
 from weldnn.kernels.common.access import Frame
 from weldnn.kernels.common.layout import Layout
@@ -35,9 +36,10 @@ def spans(parts: Iterable[Value], axis: int) -> Iterator[tuple[Value, range]]:
 
 
 def part_of(whole: Tensor, axis: int, span: range) -> Tensor | None:
-    """The slice of a concatenation that holds one of its inputs."""
+    """The slice of a concatenation that holds one of its inputs. The last of its channels' takes the padding."""
     layout = whole.layout.slice(axis, span)
-    return replace(whole, layout=layout, padded_to=0, contents=Contents()) if layout else None
+    padded_to = whole.padded_to - span.start if whole.padded_to and span.stop == whole.shape[1] else 0
+    return replace(whole, layout=layout, padded_to=padded_to, contents=Contents()) if layout else None
 
 
 def _phases(upsampled: Tensor, factors: tuple[int, ...]) -> list[Tensor]:
@@ -83,22 +85,33 @@ class Placement:
         """Where a result goes. The producer would like this order of axes, and with `padded` fills the padding."""
         if value not in self._placed:
             element = value.element or element_of(value.dtype)
-            padded_to = padded_channels(value.shape[1], element) if padded and order[-1:] == (1,) else 0
-            inside = self._inside_another(value, order)
+            padded, inside = padded and order[-1:] == (1,), self._inside_another(value, order)
+            is_concat = value.node is not None and isinstance(value.node.op, Concat)
+            if inside and inside.padded_to and not padded:
+                inside = None
+            padded = padded or (order[-1:] == (1,) and self._needs_padding(value, element))
+            padded_to = padded_channels(value.shape[1], element) if padded else 0
             if inside and len(self._users[value]) > 1:  # Its other readers must find it as good as a tensor of its own.
-                width = value.shape[order[-1]]
-                aligned = inside.layout.alignment(order[-1]) % math.gcd(width, element.vector) == 0
+                width, wanted = inside.padded_to or value.shape[order[-1]], padded_to or value.shape[order[-1]]
+                aligned = math.gcd(inside.layout.alignment(order[-1]), width) % math.gcd(wanted, element.vector) == 0
                 # Only a copy could put a concatenation in a second place, and narrower loads cost less.
-                suits = (aligned and padded_to <= width) or (value.node and isinstance(value.node.op, Concat))
-                inside = inside if suits and inside.element == element else None
+                inside = inside if inside.element == element and (aligned or (is_concat and not padded)) else None
             self._placed[value] = inside or Tensor.allocate("arena", element, value.shape, order, padded_to)
         return self._placed[value]
+
+    def _needs_padding(self, value: Value, element: Element) -> bool:
+        """Whether it is a concatenation that a convolution would copy, to load its channels several at a time."""
+        if not (value.node and value.node.op == Concat(1) and value.shape[1] % (element.vector // 2)):
+            return False
+        return any(user and isinstance(anchor_of(user)[0], PRODUCTS) for user in self._users[value])
 
     def stored(self, concat: Node, span: range) -> Tensor | None:
         """A part of a concatenation that its producer has filled, besides the result's own place."""
         return self._stored.get((concat, span))
 
-    def further_stores(self, value: Value, order: tuple[int, ...], frame: Frame | None) -> list[tuple[int | None, Tensor]]:
+    def further_stores(
+        self, value: Value, order: tuple[int, ...], frame: Frame | None
+    ) -> list[tuple[int | None, Tensor]]:
         """Where else the producer must store a placed result: all of it, or the frame's columns from this one on."""
         own, found = self._placed[value], list[tuple[int | None, Tensor]]()
         by_columns = frame is not None and not frame.split and frame.columns == order[-1:]
@@ -108,7 +121,11 @@ class Placement:
                     continue
                 phases = _phases(target, factors)
                 side_by_side = phases[0].layout.strides[order[-1]] <= 1  # A copy is better at transposing.
-                if side_by_side and (target.storage, target.layout) != (own.storage, own.layout):
+                if (
+                    side_by_side
+                    and not target.padded_to
+                    and (target.storage, target.layout) != (own.storage, own.layout)
+                ):
                     self._stored[slot] = target
                     found += [(first, phase) for phase in phases]
         return found

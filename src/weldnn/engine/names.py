@@ -32,7 +32,7 @@ _ROWS = (
     ("graph.ops.pool", "graph.ops.pool", "AveragePool GlobalPool MaxPool MaxUnpool Pool UnpoolLike"),
     ("graph.ops.quantize", "graph.ops.quantize", "Dequantize Quantize Saturate"),
     ("graph.ops.recurrent", "graph.ops.recurrent", "Recurrent"),
-    ("graph.ops.reduce", "graph.ops.reduce", "AlongAxes GroupNorm MVN Normalize Reduce Reduction Softmax"),
+    ("graph.ops.reduce", "graph.ops.reduce", "AlongAxes GroupNorm MVN Normalize Reduce Reduction Softmax SoftmaxMean"),
     ("graph.ops.regions", "graph.ops.regions", "CropAndResize FromBoxes RoiAlign RoiPool"),
     ("graph.ops.resample", "graph.ops.resample", "Interpolate Resize Take"),
     ("graph.ops.response", "graph.ops.response", "LocalResponse UnitLength"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import difflib
 import hashlib
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -48,6 +49,7 @@ class Value:
         "_node",
         "_type",
         "_unbuilt",
+        "bound",
         "constant",
         "dtype",
         "element",
@@ -69,6 +71,8 @@ class Value:
         self._unbuilt = builder._unbuilt if builder else None
         self.fits_half = False
         """Whether it may be stored in half precision. `passes/half_range.py` works that out."""
+        self.bound = math.inf
+        """No element is larger in magnitude, by the same reasoning."""
         self.element: Element | None = None
         """What it is stored as, if not as its own type. `passes/precision.py` chooses."""
 
@@ -85,6 +89,11 @@ class Value:
         slots = (slot for slot in self.__slots__ if self._type or slot not in _TYPED)
         detached = {"_builder": _nothing, "_node": _nothing, "_unbuilt": None}
         return None, {slot: getattr(self, slot) for slot in slots} | detached
+
+    def inherit(self, old: Value) -> None:
+        """Takes on what is known of the range of a value that it stands for."""
+        self.fits_half |= old.fits_half
+        self.bound = min(self.bound, old.bound)
 
     @property
     def node(self) -> Node | None:
@@ -218,7 +227,7 @@ class Graph:
         for value in chain(self.inputs.values(), self.outputs.values(), *[n.inputs + n.outputs for n in self.nodes]):
             if value not in copies:
                 copy = copies[value] = Value(None, value.name, value.type, value.constant)
-                copy.fits_half = value.fits_half
+                copy.fits_half, copy.bound = value.fits_half, value.bound
         own = copies.__getitem__
         nodes = [Node(n.op, (*map(own, n.inputs),), (*map(own, n.outputs),), n.names, n.origin) for n in self.nodes]
         inputs, outputs, tensors = (

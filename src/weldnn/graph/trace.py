@@ -158,6 +158,7 @@ class Copy(dict[Value | None, Value]):
         self.tracer = tracer
         for name, value in graph.inputs.items():
             self[value] = tracer.typed_input(graph.specs[name], shapes[name] if shapes else value.shape)
+            self[value].inherit(value)
 
     def __missing__(self, value: Value | None) -> Value | None:
         if value is None:
@@ -175,7 +176,7 @@ class Copy(dict[Value | None, Value]):
             if copy is not None:
                 self[original] = copy
                 copy.name = copy.name or original.name
-                copy.fits_half |= original.fits_half
+                copy.inherit(original)
 
     def finish(self, graph: Graph) -> Graph:
         outputs = {name: self[value] for name, value in graph.outputs.items()}

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from weldnn.graph.core import Graph
 from weldnn.graph.op import Op
 from weldnn.graph.options import Options
-from weldnn.passes import decompose, fold, indexing, move_views, quantized, recognise, reshape_convs
+from weldnn.passes import concats, decompose, fold, indexing, move_views, pools, quantized, recognise, reshape_convs
 from weldnn.passes.calibrated import apply_scales
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.half_range import mark_half_range, spread_half_range
 from weldnn.passes.precision import choose_precision
 from weldnn.passes.rewrite import rewrite
+from weldnn.passes.streams import scale_streams
+from weldnn.passes.unused_rows import skip_unused_rows
 
 
 def simplify(graph: Graph) -> Graph:
@@ -29,10 +31,13 @@ def for_kernels(
         "simplify": lambda graph: simplify(mark_half_range(graph)),
         "calibrated": lambda graph: apply_scales(graph, options),
         "recognise": lambda graph: rewrite(graph, recognise.RULES),
+        "scale streams": lambda graph: scale_streams(graph, options),
+        "skip unused rows": skip_unused_rows,
         "eight bits": lambda graph: rewrite(graph, quantized.RULES),
-        "move views": lambda graph: rewrite(graph, move_views.RULES),
+        "move views": lambda graph: rewrite(graph, move_views.RULES + concats.MOVING_RULES + pools.RULES),
         "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
         "decompose": lambda graph: rewrite(graph, decompose.RULES + indexing.RULES),
+        "share concatenations": lambda graph: rewrite(graph, concats.SHARING_RULES),
         "fuse epilogues": lambda graph: fuse_epilogues(spread_half_range(graph), takes_epilogue),
         "precision": lambda graph: choose_precision(graph, options),
     }

@@ -174,6 +174,8 @@ def mark_half_range(graph: Graph) -> Graph:
                 slope = _slope(node, x, intervals)
                 gains[x] = max(gains[x], slope and gain and slope * gain)
 
+    for value in intervals:
+        value.bound = intervals.peak(value)
     for value in known.union(x for x in gains if gains[x] <= _MOST_GAIN and intervals.peak(x) < HALF_MAX + 16):
         value.fits_half = True
     return spread_half_range(graph)

@@ -5,7 +5,7 @@ from weldnn.graph.elements import ELEMENTS, FP32, I32, TF32
 from weldnn.graph.op import Primitive
 from weldnn.graph.ops.fused import PRODUCTS, Fused, anchor_of
 from weldnn.graph.ops.pool import MaxPool, MaxUnpool
-from weldnn.graph.ops.reduce import Reduce
+from weldnn.graph.ops.reduce import Reduce, SoftmaxMean
 from weldnn.graph.ops.shape import Concat, View
 from weldnn.graph.options import Options
 from weldnn.graph.types import FLOAT16, FLOAT32, INT64
@@ -46,7 +46,7 @@ def choose_precision(graph: Graph, options: Options) -> Graph:
         if isinstance(op, PRODUCTS) or (isinstance(op, View | Concat) and node.outputs[0] in multiplied):
             multiplied.update(inputs)
             upstream.update(inputs)
-        if not upstream.isdisjoint(node.outputs):
+        if isinstance(op, SoftmaxMean) or not upstream.isdisjoint(node.outputs):  # The model has it as a product.
             upstream.update(value for index, value in enumerate(node.inputs) if index not in positions)
     return graph
 

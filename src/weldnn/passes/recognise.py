@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 from weldnn.graph.core import Value
 from weldnn.graph.ops.attention import Attention
-from weldnn.graph.ops.conv import MatMul
+from weldnn.graph.ops.conv import Conv, MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
-from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax
-from weldnn.graph.ops.shape import Reshape, View
+from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax, SoftmaxMean
+from weldnn.graph.ops.shape import Reshape, Transpose, View
 from weldnn.graph.types import FLOAT16, HALF_MAX, Shape, fits_half
 from weldnn.passes.rewrite import Rewriter, operands, peak, producer
 
 _LONGEST_CHAIN = 8
 """How many nodes are followed back between two parts of a pattern."""
+_MOST_BINS = 1024
 
 
 def _number(x: Value) -> float | None:
@@ -163,6 +164,27 @@ def attention(b: Rewriter, op: MatMul, inputs: tuple[Value, ...]) -> Value | Non
     return b.reshape(b.apply(Attention(scores.scale * q_scale * k_scale, guarded), q, k, v, *bias), result.shape)
 
 
+def transposed_attention(b: Rewriter, op: MatMul, inputs: tuple[Value, ...]) -> Value | None:
+    """Convolutional networks have the pixels last, and multiply the values by the transposed softmax."""
+    v, found = inputs[0], b.sole(inputs[1], Transpose)
+    order = (*range(v.rank - 2), v.rank - 1, v.rank - 2)
+    if not found or found[0].order != order:
+        return None
+    y = attention(b, op, (found[1][0], b.transpose(v, order)))
+    return y and b.transpose(y, order)
+
+
+def softmax_mean(b: Rewriter, op: Conv | MatMul, inputs: tuple[Value, ...]) -> Value | None:
+    """One filter on a softmax is the mean of a distribution over bins, which is how detectors give boxes' sides."""
+    (p, w), axis = inputs, 1 if isinstance(op, Conv) else inputs[0].rank - 1
+    if not (found := b.sole(p, Softmax)) or found[0] != Softmax((axis,)) or not w.constant or w.rank > p.rank:
+        return None
+    if not 0 < w.type.size == p.shape[axis] <= _MOST_BINS or (isinstance(op, Conv) and not op.is_pointwise):
+        return None
+    b.absorb(p)
+    return b.apply(SoftmaxMean((axis,)), found[1][0], b.reshape(w, (-1, *[1] * (p.rank - 1 - axis))))
+
+
 def _mean_of(x: Value) -> tuple[tuple[int, ...], Value] | None:
     found = producer(x, Reduce)
     return (found[0].axes, found[1][0]) if found and found[0].kind == "mean" else None
@@ -204,4 +226,4 @@ def gelu_argument(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | No
     return None
 
 
-RULES = (attention, layer_norm, gelu_argument)
+RULES = (attention, transposed_attention, softmax_mean, layer_norm, gelu_argument)

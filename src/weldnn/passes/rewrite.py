@@ -4,7 +4,7 @@ import functools
 import typing
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
@@ -28,9 +28,17 @@ class Rewriter(Tracer):
         self.readers = Counter(chain(graph.outputs.values(), *[node.inputs for node in graph.nodes]))
         self.ready: dict[Value, int] = {}
         """How many nodes have run when a result is there. A view is there as soon as its source is."""
+        self.made: dict[Hashable, Any] = {}
+        """What one rule has added, for others that would add the same."""
         owner = weakref.ref(self)
         for value in self.readers:
             value._builder = owner
+        self._given = graph
+
+    @functools.cached_property
+    def users(self) -> dict[Value, list[Node | None]]:
+        """The readers of the given graph's values."""
+        return self._given.users()
 
     def _append(self, op: Op, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> tuple[Value, ...]:
         super()._append(op, inputs, outputs)
@@ -109,7 +117,7 @@ def rewrite(graph: Graph, rules: tuple[Rule, ...]) -> Graph:
         for old, new in zip(node.outputs, outputs, strict=True):
             replaced[old] = new
             new.name = new.name or old.name
-            new.fits_half |= old.fits_half
+            new.inherit(old)
             b.readers[new] += b.readers[old] - node.inputs.count(new)
     if not replaced:
         return graph

@@ -2,12 +2,13 @@
 
 from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.graph.core import Value
+from weldnn.graph.elements import FP32
 from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.fused import Moments, anchor_of
-from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax
-from weldnn.kernels.common.access import Frame, Reader
+from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax, SoftmaxMean
+from weldnn.kernels.common.access import Epilogue, Frame, Reader
 from weldnn.kernels.reduction.reduce import Reduction
-from weldnn.kernels.reduction.rowwise import Rowwise
+from weldnn.kernels.reduction.rowwise import Rowwise, RowwiseMean
 
 
 def _groups(low: Lowering, x: Value, axes: tuple[int, ...]) -> tuple[Reader, tuple[int, ...]]:
@@ -18,12 +19,21 @@ def _groups(low: Lowering, x: Value, axes: tuple[int, ...]) -> tuple[Reader, tup
     return Reader(tensor, Frame(x.shape, kept, reduced)), order
 
 
+def _one_for_each(low: Lowering, groups: Frame) -> Epilogue:
+    return low.epilogue(Frame(low.node.outputs[0].shape, groups.rows, ()), groups.columns + groups.rows)
+
+
 @lowers(Reduce, Moments)
 def reduce(low: Lowering, op: Reduce | Moments, x: Value) -> None:
     reader, _ = _groups(low, x, op.axes if isinstance(op, Reduce) else op.of.axes)
-    rows = reader.frame.rows
-    out = low.epilogue(Frame(low.node.outputs[0].shape, rows, ()), reader.frame.columns + rows)
-    low.emit(Reduction(op.kind if isinstance(op, Reduce) else op.of, reader, out))
+    low.emit(Reduction(op.kind if isinstance(op, Reduce) else op.of, reader, _one_for_each(low, reader.frame)))
+
+
+@lowers(SoftmaxMean)
+def softmax_mean(low: Lowering, op: SoftmaxMean, x: Value, bins: Value) -> None:
+    reader, _ = _groups(low, x, op.axes)
+    table = Reader(low.arranged(bins, range(bins.rank), FP32), reader.frame)
+    low.emit(RowwiseMean(reader, table, _one_for_each(low, reader.frame)))
 
 
 @lowers(Softmax, Normalize)

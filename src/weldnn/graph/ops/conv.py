@@ -42,6 +42,12 @@ class Conv(Primitive):
     phases: Shape = ()
     """With these, each window position yields a block of pixels, from filters (groups, *phases, K / groups)."""
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it only mixes all the channels of each pixel."""
+        w = self.window
+        return w.taps == max(w.strides) == self.groups == 1 and not self.phases and not any(map(any, w.pads))
+
     def bind(self, types: Sequence[TensorType]) -> Conv:
         x, w = types
         _check_operands(x, w, self.groups)

@@ -97,6 +97,20 @@ class Softmax(AlongAxes):
 
 
 @dataclass(frozen=True)
+class SoftmaxMean(AlongAxes):
+    """The mean of the second input, which broadcasts, weighted by the softmax of the first. Only a pass makes it."""
+
+    def infer(self, x: TensorType, bins: TensorType) -> TensorType:
+        return self.reduced(x)
+
+    def reference(self, x: Array, bins: Array) -> Array:
+        return (Softmax(self.axes).reference(x) * bins).sum(self.axes, keepdims=True)
+
+    def __str__(self) -> str:
+        return f"softmax mean over {list(self.axes)}"
+
+
+@dataclass(frozen=True)
 class Normalize(AlongAxes):
     """Subtracts the mean over the axes and, with `variance`, divides by `sqrt(var + eps) + eps_outside`."""
 

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from weldnn.graph.ops.reduce import Normalize, Softmax
 from weldnn.graph.types import require
-from weldnn.kernels.common.access import Epilogue, Reader, fetch, finish, read, tile
-from weldnn.kernels.common.call import Call, Real, Target, Task, power_of_two
+from weldnn.kernels.common.access import Epilogue, Reader, fetch, finish, read, store, tile
+from weldnn.kernels.common.call import Aligned, Call, Real, Target, Task, power_of_two
 from weldnn.kernels.common.intrinsics import begin, widen
 from weldnn.kernels.common.tiles import Tile, tiled
 from weldnn.kernels.reduction.reduce import contiguous_rows, normalizing_factor
@@ -48,6 +48,46 @@ def rowwise(
     finish(out, (value,), operands, m, c, rows, columns)
 
 
+@triton.jit
+def softmax_mean(
+    schedule: tl.tensor,
+    x: tl.tuple,
+    bins: tl.tuple,
+    out: tl.tuple,
+    height: int,
+    width: int,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    m, c, rows, columns = tile(begin(schedule), height, BN, BM, BN)
+    columns = c < width
+    value = tl.where(columns, widen(read(x, m, c, rows, columns)), float("-inf"))
+    powers = tl.exp(value - tl.max(value, 1, keep_dims=True))
+    total = tl.sum(powers * read(bins, m, c, rows, columns), 1, keep_dims=True)
+    store(out, (total / tl.sum(powers, 1, keep_dims=True),), m, m * 0, rows, rows)
+
+
+def _tiles(x: Reader, target: Target) -> list[Tile]:
+    height, columns = power_of_two(x.frame.height), power_of_two(x.frame.width)
+    least = min(power_of_two(contiguous_rows(x)), 8)
+    sizes = [_LARGEST_TILE] if target.interpreted else [2048, 1024, 4096, 8192]
+    counts = dict.fromkeys(min(max(size // columns, least), height, _LARGEST_TILE // columns) for size in sizes)
+    return [Tile(rows, columns, min(max(rows * columns // 512, 1), 16)) for rows in counts]
+
+
+@dataclass(frozen=True)
+class RowwiseMean(Task[Tile]):
+    x: Reader
+    bins: Reader
+    out: Epilogue
+
+    def configs(self, target: Target) -> Sequence[Tile]:
+        return _tiles(self.x, target)
+
+    def call(self, config: Tile) -> Call:
+        return tiled(softmax_mean, self.out, config, x=self.x, bins=self.bins, width=Aligned(self.x.frame.width))
+
+
 @dataclass(frozen=True)
 class Rowwise(Task[Tile]):
     op: Softmax | Normalize
@@ -58,11 +98,7 @@ class Rowwise(Task[Tile]):
         require(self.x.frame.width <= _LARGEST_TILE, f"a group of {self.x.frame.width} does not fit in registers")
 
     def configs(self, target: Target) -> Sequence[Tile]:
-        height, columns = power_of_two(self.x.frame.height), power_of_two(self.x.frame.width)
-        least = min(power_of_two(contiguous_rows(self.x)), 8)
-        sizes = [_LARGEST_TILE] if target.interpreted else [2048, 1024, 4096, 8192]
-        counts = dict.fromkeys(min(max(size // columns, least), height, _LARGEST_TILE // columns) for size in sizes)
-        return [Tile(rows, columns, min(max(rows * columns // 512, 1), 16)) for rows in counts]
+        return _tiles(self.x, target)
 
     def call(self, config: Tile) -> Call:
         if isinstance(self.op, Softmax):
