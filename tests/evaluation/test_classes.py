@@ -13,8 +13,13 @@ def folders(*names):
 
 def coco(names):
     truth = folders(*names.values())
-    truth.categories, truth.numbers_are_ids = [Category(name, number) for number, name in names.items()], True
+    truth.categories, truth.numbers = [Category(name, number) for number, name in names.items()], "ids"
     return truth
+
+
+def yolo(*numbers):
+    categories = [Category(number=n) for n in range(max(numbers) + 1)]
+    return Truth("set", categories, {"": [{"category_id": n} for n in numbers]}, numbers="classes")
 
 
 def unnamed(count):
@@ -43,6 +48,9 @@ FILES = folders("n00000001_tench", "n00000002_crane", "n00000003_Cardigan", "n00
         (PETS, unnamed(6), "number", [1, 2, 5], False),
         (FILES, IMAGENET, "order", [0, 1, 2, 3, 4], False),
         (folders("n00000001", "n00000002"), ["tench", "crane"], "order", [0, 1], False),
+        (yolo(0, 1), ["cat", "dog", "cavy"], "number", [0, 1], False),
+        (yolo(0, 1), ["background", "cat", "dog"], "order", [1, 2], False),
+        (yolo(0, 1), [], "number", [0, 1], False),
         (folders("10", "7"), unnamed(20), "number", [10, 7], False),
     ],
 )
@@ -56,10 +64,12 @@ def test_the_one_reading_is_taken_and_any_doubt_is_told(truth, labels, rule, cla
     ("truth", "labels", "advice"),
     [
         (folders(*sorted(unnamed(11))), unnamed(11), "--match number, --match order"),  # 10 sorts before 2.
-        (PETS, ["dog", "cat", "cavy"], "'guinea pig'. Give --labels with the same names, --match name, --match order"),
+        (PETS, ["dog", "cat", "cavy"], "'guinea pig'. Give --labels with the same names, --match name, or"),
         (PETS, ["chat", "chien", "cobaye"], "--match order"),
         (coco({1: "person"}), unnamed(80), "have no names"),
         (folders("crane", "tench"), IMAGENET, "no one label of the model is 'crane'"),
+        (PETS, [], "--match number, --match order"),
+        (yolo(0, 2), unnamed(2), "cannot tell"),
         (FILES, IMAGENET[::-1], "cannot tell"),
         (folders("train", "val"), ["cat", "dog"], "--annotations none"),
     ],

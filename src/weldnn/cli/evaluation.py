@@ -11,12 +11,12 @@ from weldnn.cli.pictures import chosen, note_assumptions
 from weldnn.errors import InputError
 from weldnn.evaluation.classes import RULES, match_classes
 from weldnn.evaluation.labels import read_labels
-from weldnn.evaluation.outcome import Outcome, outcome_of, speed
-from weldnn.evaluation.scores import Figures, accuracy, agreement
+from weldnn.evaluation.outcome import Outcome, keypoints_of, outcome_of, speed
+from weldnn.evaluation.scores import Figures, accuracy, agreement, labelled
 from weldnn.evaluation.truth import Truth
 from weldnn.graph.options import EIGHT_BITS, Options
 from weldnn.jobs.files import find
-from weldnn.pictures.pipeline import Pipeline
+from weldnn.pictures.pipeline import Pipeline, fields_of
 from weldnn.pictures.tasks import TASKS
 
 _THRESHOLD = 0.001
@@ -96,7 +96,7 @@ def _labels(
     """The labels, and the model's class for each of their categories."""
     truth = None
     if annotations != "none":
-        truth = read_labels(task, folder, paths, Path(annotations) if annotations else None, 0)
+        truth = read_labels(task, folder, paths, Path(annotations) if annotations else None, keypoints_of(pipeline))
     if not truth:
         if rule:
             raise InputError(f"--match is for labelled pictures, and no labels were found for {folder}")
@@ -105,6 +105,9 @@ def _labels(
         return None, {}
     matching = match_classes(truth, pipeline.labels, rule)
     display.note(f"labels from {truth.source}; {matching.doubt or f'classes matched by {matching.rule}'}")
+    for name in fields_of(pipeline):
+        if not labelled(truth, name):
+            display.note(f"the labels have nothing to compare a detection's {name} with")
     return truth, matching.classes
 
 
@@ -136,16 +139,21 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 def _cells(row: dict[str, Any], first: dict[str, Any]) -> dict[str, str]:
     cells = {"Precision": row["precision"]}
-    for name, share in row.get("accuracy", {}).items():
+    for name, share in _shown(row.get("accuracy", {})).items():
         base = first["accuracy"][name]
         change = "" if row is first or None in (share, base) else f" ({100 * (share - base):+.2f})"
         cells[_heading(name)] = _percent(share) + change
-    figures: Figures = row.get("agreement", {})
+    figures = _shown(row.get("agreement", {}))
     for name in list(figures)[: 1 if "accuracy" in row else None]:
         cells[f"{_heading(name)} against fp32"] = _percent(figures[name])
     rate = row["pictures_per_second"]
     cells["Pictures/s"] = f"{rate:,.{0 if rate >= 100 else 1}f}"
     return cells | {"Speed": f"{rate / first['pictures_per_second']:.2f}x"}
+
+
+def _shown(figures: Figures) -> Figures:
+    """A table has room for one figure of masks, keypoints or corners."""
+    return {name: share for name, share in figures.items() if not name.endswith("_map50")}
 
 
 def _heading(name: str) -> str:

@@ -9,9 +9,6 @@ import numpy as np
 
 from weldnn.evaluation.truth import Annotation
 
-KINDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
-"""What can be compared, and the key that holds it."""
-
 _COCO_KEYPOINTS = 17
 _SHARE_OF_BOX = 0.53
 """What a person covers of their box. Trainers take it for the scale of keypoints where no area is labelled."""
@@ -23,7 +20,10 @@ def average_precision(
     truth: Mapping[str, list[Annotation]],
     found: Mapping[str, list[Annotation]],
 ) -> tuple[float, float] | None:
-    """Over overlaps from 0.5 to 0.95, and at 0.5, for the pictures in `sizes`. None if there is nothing to find."""
+    """Over overlaps from 0.5 to 0.95, and at 0.5, for the pictures in `sizes`. None if there is nothing to find.
+
+    The kind is "bbox", "segm" or "keypoints".
+    """
     from pycocotools.cocoeval import COCOeval
 
     with contextlib.redirect_stdout(io.StringIO()):
@@ -42,6 +42,13 @@ def average_precision(
     if not (counted := precisions > -1).any():
         return None
     return float(precisions[counted].mean()), float(precisions[0][counted[0]].mean())
+
+
+def compressed(mask: dict[str, Any]) -> dict[str, Any]:
+    """Run lengths as a short string."""
+    from pycocotools.mask import frPyObjects
+
+    return frPyObjects(mask, *mask["size"])
 
 
 def _indexed(kind: str, sizes: Mapping[str, tuple[int, int]], pictures: Mapping[str, list[Annotation]]) -> Any:

@@ -31,17 +31,20 @@ def category_of(text: str) -> Category:
 
 
 def match_classes(truth: Truth, labels: Sequence[str], rule: str | None) -> Matching:
-    """Names settle it if they can. Otherwise one rule must be left that fits and that no name speaks against."""
+    """Names settle it if they can. Otherwise one rule must be left that fits and that no name speaks against.
+
+    There are no labels if the model does not show how many classes it has.
+    """
     categories = truth.categories
     used = sorted({one["category_id"] for annotations in truth.pictures.values() for one in annotations})
     named = any(label not in (str(index), "background") for index, label in enumerate(labels))
     namesakes = _namesakes(categories, labels if named else ())
     readings: dict[str, dict[int, Any]] = {
         "name": {place: found[0][0] for place, found in namesakes.items() if len(found[0]) == 1},
-        "number": {p: c.number for p, c in enumerate(categories) if c.number in range(len(labels))},
+        "number": {p: c.number for p, c in enumerate(categories) if c.number in range(len(labels) or 1 << 31)},
         "order": {},
     }
-    if (background := len(labels) - len(categories)) in (0, 1):
+    if (background := len(labels) and len(labels) - len(categories)) in (0, 1):
         readings["order"] = {place: place + background for place in range(len(categories))}
     lacking = {name: [place for place in used if place not in reading] for name, reading in readings.items()}
 
@@ -50,7 +53,7 @@ def match_classes(truth: Truth, labels: Sequence[str], rule: str | None) -> Matc
         if name == "order":
             return f"it has {len(categories)} classes, and the model {len(labels)}"
         if name == "number":
-            return f"the model's classes are 0 to {len(labels) - 1}, and not {some}"
+            return f"the model's classes are {f'0 to {len(labels) - 1}' if labels else 'numbers'}, and not {some}"
         return f"no one label of the model is {some}" if named else "the model's classes have no names"
 
     if rule:
@@ -62,16 +65,16 @@ def match_classes(truth: Truth, labels: Sequence[str], rule: str | None) -> Matc
     if not lacking["name"]:
         return Matching("name", readings["name"])
 
-    fitting = [name for name in ("number", "order") if not lacking[name]]
+    def is_contradicted(reading: dict[int, int]) -> bool:
+        return any(reading.get(place) not in (None, *best, *others) for place, (best, others) in namesakes.items())
+
+    fitting = [name for name in ("number", "order") if not lacking[name] and not is_contradicted(readings[name])]
     comparable = named and any(one.name and not one.name.isdecimal() and not one.wordnet for one in categories)
-    likely = {
-        name: readings[name]
-        for name in fitting
-        if all(readings[name].get(place) in (None, *found[0], *found[1]) for place, found in namesakes.items())
-        and (not comparable or 2 * len(namesakes) > len(categories))
-    }
-    if truth.numbers_are_ids and not namesakes and len(labels) - 1 not in readings["number"].values():
+    likely = {name: readings[name] for name in fitting if not comparable or 2 * len(namesakes) > len(categories)}
+    if truth.numbers == "ids" and labels and not namesakes and len(labels) - 1 not in readings["number"].values():
         likely.pop("number", None)
+    if truth.numbers == "classes":  # They leave no number for a background.
+        likely.pop("number" if labels and _plain(labels[0]) == "background" else "order", None)
     if len({tuple(reading[place] for place in used) for reading in likely.values()}) != 1:
         ways = [f"--match {name}" for name in ["name"] * (lacking["name"] != used) + fitting]
         raise InputError(

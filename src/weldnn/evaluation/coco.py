@@ -29,7 +29,7 @@ def read_coco(path: Path, paths: list[str]) -> Truth:
         raise InputError(f"{path}: two categories have the same id")
     places = {number: place for place, number in enumerate(sorted(names))}
     categories = [category_of(names[number])._replace(number=number) for number in places]
-    truth = Truth(str(path), categories, {}, numbers_are_ids=True)
+    truth = Truth(str(path), categories, {}, numbers="ids")
 
     by_name, by_id = defaultdict[str, list[str]](list), dict[str, str | None]()
     for one in paths:
@@ -51,7 +51,11 @@ def read_coco(path: Path, paths: list[str]) -> Truth:
             if (category := int(annotation["category_id"])) not in places:
                 raise ValueError(f"no category has the id {category}")
             if picture := by_id[image]:
-                truth.pictures[picture].append(_annotation(annotation) | {"category_id": places[category]})
+                truth.pictures[picture].append(entry := _annotation(annotation) | {"category_id": places[category]})
+                if isinstance(mask := entry.get("segmentation"), dict):
+                    height, width = mask["size"]
+                    if truth.sizes.setdefault(picture, (width, height)) != (width, height):
+                        raise ValueError(f"its mask is {width} x {height}, and its image is not")
 
     if not truth.pictures:
         raise InputError(f"{path}: none of its {len(by_id)} images is among the pictures, such as {paths[0]}")
@@ -81,10 +85,13 @@ def _annotation(stated: dict[str, Any]) -> Annotation:
         raise ValueError(f"bbox {stated['bbox']} is not left, top, width and height")
     annotation = {"bbox": box, "iscrowd": int(stated.get("iscrowd") or 0), "area": float(stated.get("area") or 0)}
     if isinstance(outline := stated.get("segmentation"), dict):
-        annotation["segmentation"] = {"size": outline["size"], "counts": outline["counts"]}
+        annotation["segmentation"] = {"size": list(map(int, outline["size"])), "counts": (runs := outline["counts"])}
+        if not isinstance(runs, str) and (min(runs) < 0 or sum(runs) != math.prod(outline["size"])):
+            raise ValueError("its mask's run lengths do not add up to the mask's size")
     elif outline:
         polygons = map(_numbers, outline if isinstance(outline[0], list) else [outline])
-        annotation["segmentation"] = [polygon for polygon in polygons if len(polygon) >= 6]
+        if areas := [polygon for polygon in polygons if len(polygon) >= 6]:
+            annotation["segmentation"] = areas
     if stated.get("keypoints"):
         annotation["keypoints"] = _numbers(stated["keypoints"])
     return annotation
@@ -102,5 +109,5 @@ def _blaming(path: Path, entry: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise InputError(f"{path}: {entry} has no {error}") from None
-    except (ValueError, TypeError, AttributeError, IndexError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError, OverflowError) as error:
         raise InputError(f"{path}: {entry}: {error}") from None

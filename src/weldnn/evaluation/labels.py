@@ -27,4 +27,8 @@ def read_labels(task: str, folder: Path, paths: list[str], annotations: Path | N
         raise InputError(f"--annotations {annotations} is neither COCO's .json nor a folder of YOLO's .txt files")
     if not any(truth.pictures.values()):
         raise InputError(f"{truth.source}: no object is labelled in the pictures")
+    for path, some in truth.pictures.items():
+        for one in some:
+            if keypoints and (count := len(one.get("keypoints", ()))) not in (0, 3 * keypoints):
+                raise InputError(f"{truth.source}: {path} has {count / 3:g} keypoints, and the model gives {keypoints}")
     return truth

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from weldnn.errors import InputError
 
@@ -31,8 +31,8 @@ class Truth:
     """The width and height that a picture had when it was labelled, if they are stated."""
     in_fractions: bool = False
     """Whether the coordinates are shares of the picture's sides."""
-    numbers_are_ids: bool = False
-    """An id need not be a model's class: COCO's 80 classes have ids up to 90."""
+    numbers: Literal["names", "ids", "classes"] = "names"
+    """What the categories' numbers are. An id need not be a model's class: COCO's 80 classes have ids up to 90."""
 
 
 def read_text(path: str | Path) -> str:

@@ -8,9 +8,10 @@ import numpy as np
 
 from weldnn.errors import InputError
 from weldnn.evaluation.classes import category_of
-from weldnn.evaluation.truth import Annotation, Category, Truth, read_text
+from weldnn.evaluation.truth import Annotation, Truth, read_text
 
 _NAMES = "classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml"
+_MOST_CLASSES = 100_000
 _SLACK = 0.1
 """How far outside the picture a coordinate may lie. Beyond that it is not a fraction."""
 
@@ -43,14 +44,11 @@ def read_yolo(folder: Path, labels: Path, paths: list[str], keypoints: int) -> T
             except ValueError as error:
                 raise InputError(f"{file}, line {number}: {error}") from None
     annotations = [one for some in pictures.values() for one in some]
-    numbers = sorted(names or {one["category_id"] for one in annotations})
-    places = {number: place for place, number in enumerate(numbers)}
-    for one in annotations:
-        one["category_id"] = places[one["category_id"]]
-    categories = [category_of(names[n])._replace(number=n) if names else Category(number=n) for n in numbers]
+    count = 1 + max(names or [one["category_id"] for one in annotations], default=0)
+    categories = [category_of(names.get(number, ""))._replace(number=number) for number in range(count)]
     form = "polygons" if any("segmentation" in one for one in annotations) else "labels"
     source = f"the YOLO {form} in {labels}" + (f", named by {listing}" if names else "")
-    return Truth(source, categories, pictures, in_fractions=True)
+    return Truth(source, categories, pictures, in_fractions=True, numbers="classes")
 
 
 def _file(folder: Path, labels: Path, picture: str) -> Path:
@@ -70,7 +68,8 @@ def _names(labels: Path) -> tuple[Path | None, dict[int, str]]:
     import yaml
 
     try:
-        names = yaml.load(read_text(path), yaml.BaseLoader).get("names", [])  # So that a class "no" stays a word.
+        names = yaml.load(read_text(path), yaml.BaseLoader) or {}  # So that a class "no" stays a word.
+        names = names.get("names", [])
         return path, {int(n): str(name) for n, name in (enumerate(names) if type(names) is list else names.items())}
     except (yaml.YAMLError, ValueError, AttributeError) as error:
         raise InputError(f"{path}: cannot read the classes' names: {' '.join(str(error).split())}") from None
@@ -78,8 +77,8 @@ def _names(labels: Path) -> tuple[Path | None, dict[int, str]]:
 
 def _annotation(words: list[str], keypoints: int) -> Annotation:
     category, *_ = numbers = np.array(list(map(float, words)))
-    if category < 0 or not category.is_integer():
-        raise ValueError(f"the class {words[0]} is not a whole number from 0")
+    if not (0 <= category < _MOST_CLASSES and category.is_integer()):
+        raise ValueError(f"the class {words[0]} is not a whole number from 0 to {_MOST_CLASSES - 1:,}")
     annotation: Annotation = {"category_id": int(category)}
     values = numbers[1:]
     if keypoints and len(values) in (4 + 2 * keypoints, 4 + 3 * keypoints):
