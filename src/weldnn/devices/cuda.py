@@ -1,12 +1,17 @@
 """The `cuda` device."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator
+
 from weldnn.compiler import planner
 from weldnn.compiler.assemble import Choice
 from weldnn.compiler.lowering import Lowered
 from weldnn.devices.base import isolating
-from weldnn.errors import DeviceError
+from weldnn.errors import DeviceError, ModelError
 from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
+from weldnn.plan.kernel import Kernel
 from weldnn.runtime.executable import Executable
 from weldnn.runtime.gpu import Gpu
 from weldnn.runtime.workspace import Workspace
@@ -35,6 +40,17 @@ class CudaDevice:
             executable = self.load(lowered, tuner.choose(lowered.work, choices))
             tuner.schedule(executable)
             return executable
+
+    def compile_ahead(self, graphs: Iterator[Graph]) -> None:
+        """If the first of these needs a kernel that is not compiled, compiles those of all."""
+
+        def kernels(some: Iterator[Graph]) -> Iterator[Kernel]:
+            for graph in some:
+                with contextlib.suppress(ModelError):
+                    lowered = planner.lower(graph, self.options, self.loader.target)
+                    yield from planner.assemble(lowered, planner.untuned(lowered, self.loader.target)).plan.kernels
+
+        self.loader.compile_ahead(kernels(itertools.islice(graphs, 1)), kernels(graphs), every=True)
 
     def load(self, lowered: Lowered, choices: list[Choice], expect_more_sizes: bool = False) -> Executable:
         """A kernel that does not fit this GPU gives way to its task's next candidate."""

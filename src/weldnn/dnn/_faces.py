@@ -102,7 +102,9 @@ class FaceDetectorYN(_FaceModel):
         outputs = dict(zip(names, self._net.forward(names), strict=True))
         found = np.concatenate([self._decoded(outputs, stride, picture.shape) for stride in _STRIDES])
         if len(found) > 1:
-            kept = NMSBoxes(found[:, :4].astype(int), found[:, -1], self._least, self._overlap, top_k=self._most)
+            kept = NMSBoxes(
+                found[:, :4].astype(int), found[:, -1], float(self._least), float(self._overlap), top_k=self._most
+            )
             found = found[list(kept)]
         return 1, found if len(found) else None
 

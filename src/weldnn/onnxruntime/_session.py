@@ -18,6 +18,7 @@ from weldnn.errors import InputError
 from weldnn.graph.core import suggestion
 from weldnn.graph.types import Array, TensorSpec
 from weldnn.net import Net, load, signature
+from weldnn.net.ahead import compile_ahead
 from weldnn.onnxruntime import _providers
 from weldnn.onnxruntime._binding import IOBinding
 from weldnn.onnxruntime._errors import Partial, error, invalid, raising, state
@@ -62,6 +63,7 @@ class InferenceSession(Partial):
         self._place, self._nets = place, {frozenset[str](): net}
         """By the initializers that a run overrides."""
         self._where: Where = gpu.index if gpu else None
+        self._has_run = False
 
     def get_providers(self) -> list[str]:
         return list(self.get_provider_options())
@@ -197,6 +199,9 @@ class InferenceSession(Partial):
             raise error("the run was ended by its options' `terminate`", state.Fail, *kinds)
         with raising(state.Fail, *kinds):
             net = self._net(frozenset(feeds.keys() - graph.specs.keys()))
+            if not self._has_run:  # Such programs name no shapes beforehand, and expect no wait at a new one.
+                self._has_run = True
+                compile_ahead(net, {name: x.shape for name, x in feeds.items()})
             direct = {name: value._array for name, value in out.items() if value._where in (None, self._where)}
             if not all(isinstance(x, np.ndarray) for x in (*feeds.values(), *direct.values())):
                 copies().wait(self._where, self._place.stream)  # Bare memory does not say who is still writing it.

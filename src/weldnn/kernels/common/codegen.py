@@ -115,21 +115,22 @@ class Code:
 
 
 @functools.lru_cache(maxsize=1024)
-def _offsets(rows: Modes, columns: Modes, first: int) -> tuple[str, str, tuple[Aligned, ...]]:
+def _offsets(rows: Modes, columns: Modes, first: int) -> tuple[str, str, tuple[Size, ...]]:
     """The offsets of a row and a column, and the sizes that they take as the items from `first` on."""
-    sizes: list[Aligned] = []
+    sizes: list[Size] = []
 
-    def item(size: int) -> str:
-        sizes.append(Aligned(size))
+    def item(size: int, aligned: bool = True) -> str:
+        sizes.append(Aligned(size) if aligned else Size(size))
         return f"a[{first + len(sizes) - 1}]"
 
     def offset(index: str, modes: Modes) -> str:
-        terms = []
+        # What divides a mode's size tells only how far a run of neighbours goes, and rows seldom have those.
+        terms, runs = [], index == "c" or any(mode.stride == 1 for mode in modes)
         for position, (size, stride) in enumerate(modes):
             if stride:
                 inner = math.prod(mode.size for mode in modes[position + 1 :])
-                term = index if inner == 1 else f"{index} // {item(inner)}"
-                term += f" % {item(size)}" if position else ""
+                term = index if inner == 1 else f"{index} // {item(inner, runs)}"
+                term += f" % {item(size, runs)}" if position else ""
                 terms.append(term if stride == 1 else f"{term} * {item(stride)}")
         return " + ".join(terms)
 
