@@ -101,8 +101,8 @@ def _xnor(net: Network, x: Value, kernel: Array, strides: tuple[int, int], paddi
     """Signs times signs, scaled by each filter's mean magnitude. Padding is a 0 bit, so it counts as -1."""
     b = net.b
     signs = b.pad(b.cast(x > 0, FLOAT32) * 2 - 1, [(0, 0), (0, 0), *[(padding, padding)] * 2], value=-1)
-    y = b.conv(signs, np.where(kernel > 0, FLOAT32.type(1), FLOAT32.type(-1)), stride=strides)
-    return b.affine(y, np.abs(kernel).mean((1, 2, 3)), None)
+    y = b.conv(signs, b.cast((w := b.constant(kernel)) > 0, FLOAT32) * 2 - 1, stride=strides)
+    return b.affine(y, b.reduce(b.map("abs", w), "mean", (1, 2, 3), keepdims=False), None)
 
 
 def _antialiasing(s: Section) -> int:

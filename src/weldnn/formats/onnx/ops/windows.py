@@ -16,6 +16,7 @@ from weldnn.graph.types import INT32, require
 from weldnn.graph.window import Padding, Window
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
+_MAX_CELLS = 1 << 26
 
 
 def pad_pairs(x: Value, pads: Ints) -> list[tuple[int, int]]:
@@ -193,6 +194,7 @@ def columns_to_image(
     require(
         min((*sizes, *block, *strides, *dilations)) > 0 <= min(pads), "a size is not positive, or a pad is negative"
     )
+    require(max(sizes) * max(block) <= _MAX_CELLS, f"a side times a block's is over the limit of {_MAX_CELLS}")
     axes = list(zip(sizes, block, strides, dilations, pads, pads[rank:], strict=False))
     places = [(n + before + after - (k - 1) * d - 1) // s + 1 for n, k, s, d, before, after in axes]
     fits = x.rank == 3 and min(places) > 0 and x.shape[1] % math.prod(block) == 0 and x.shape[2] == math.prod(places)
