@@ -160,7 +160,8 @@ class Detector(Pipeline[Detections]):
 
     def _check(self, candidates: float, least: float, greatest: float, *senseless: float) -> None:
         head, taken = self._head, min(candidates, self._capacity)
-        if least < -_SLACK or greatest > 1 + _SLACK:
+        decoded = self.layout == "darknet" and not head.checked  # The first YOLO's scores are linear, and may pass 1.
+        if not decoded and (least < -_SLACK or greatest > 1 + _SLACK):
             raise ModelError(
                 f"read as {self.layout}, the model gives a score of {greatest if greatest > 1 else least:.4g}, "
                 f"which is outside 0 to 1: it may lack its sigmoid; or {head.doubt}"

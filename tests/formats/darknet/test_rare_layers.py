@@ -6,6 +6,7 @@ import pytest
 import weldnn
 from tests.formats.darknet.files import cfg, noise, weights
 from tests.formats.darknet.test_layers import check, convolve, decode, logistic, normalized, run, statistics
+from weldnn import vision
 
 PARENTS = [-1, -1, 0, 0, 0, 1, 1, 2, 2, 2, 2, 2, 7]
 
@@ -91,6 +92,14 @@ def test_detection_decodes_the_first_yolos_grid(device, flag):
             rows.append([*centre, *np.power(size, 1 + flag), objectness, *scores * (scores > 0.001)])
     y = run(device, f"[detection] coords=4 side=3 num=2 classes=3 sqrt={flag} softmax={flag} rescore=1", x)
     check(y, np.reshape(rows, (2, 18, 8)))
+
+
+def test_a_detector_takes_the_first_yolos_scores_above_one():
+    layers = "[avgpool] [connected] output=6 activation=linear [detection] coords=4 side=1"
+    stored = weights([1.1, 1, 0.5, 0.5, 0.5, 0.25], np.zeros((6, 3)))
+    found = vision.Detector(cfg(layers), stored, device="cpu")(np.zeros((40, 80, 3), np.uint8))
+    check(found.scores, [1.1])
+    check(found.boxes, [[20, 15, 60, 25]])
 
 
 def tree_probabilities(logits):
