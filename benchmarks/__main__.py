@@ -32,7 +32,11 @@ def parse_arguments():
     option("--add", action="store_true", help="keep the other figures of the folder's results")
     option("--peers", choices=("all", "missing", "none"), default="all", help="which to time; the rest are as saved")
     option("--plans", choices=("both", "tuned", "untuned"), default="both", help="which of weldnn's to time")
-    option("--launches", action="store_true", help="write each launch's time to launches.txt")
+    option(
+        "--launches",
+        action="store_true",
+        help="write each launch's time to launches.txt, and the tuner's to trials.txt",
+    )
     option("--keep", type=Path, help="folder that keeps exports, references and weldnn's cache for the next run")
     option("--limit", type=float, help="leave out what is not prepared after this many seconds")
     arguments = parser.parse_args()

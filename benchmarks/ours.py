@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import functools
 import json
+import logging
 import statistics
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -139,6 +141,11 @@ def prepare(case, folder):
     start_opening("cuda")
     compile_there(folder)
     settings = json.loads((folder / "settings.json").read_text())
+    if settings["launches"]:
+        trials = logging.FileHandler(Path(settings["launches"]).with_name("trials.txt"))
+        trials.setFormatter(logging.Formatter(f"{case} %(message)s"))
+        (log := logging.getLogger("weldnn.tune")).addHandler(trials)
+        log.setLevel(logging.DEBUG)
     tunings = {"both": (False, True), "tuned": (True,), "untuned": (False,)}[settings["plans"]]
     if case.is_operator:  # MVN gets the better of both layouts, as peers do.
         recipe, layouts = case.recipe(), (True, False) if "mvn" in case.name else (True,)

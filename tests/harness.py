@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from weldnn import Builder
-from weldnn.compiler import planner
+from weldnn.compiler import fusion, planner
 from weldnn.devices.interpret import InterpretedProgram
 from weldnn.devices.opening import open_device
 from weldnn.graph.core import Value
 from weldnn.graph.evaluate import evaluate
-from weldnn.graph.options import PRECISIONS, Options
+from weldnn.graph.options import Options
 from weldnn.graph.trace import specialize
 from weldnn.kernels.common.call import Target
 
@@ -107,7 +107,7 @@ def assert_close(results, graph, feeds, precision="fp32", note=""):
 def across_precisions(names):
     """Each case interpreted in every precision. The GPU, where each kernel costs a compile, takes them in turns."""
     turns = "fp16", "fp32", "bf16", "fp16", "tf32"
-    rows = [("interpret", precision, name) for name in names for precision in PRECISIONS]
+    rows = [("interpret", precision, name) for name in names for precision in UNIT]
     rows += [("cuda", turns[i % len(turns)], name) for i, name in enumerate(names)]
     return pytest.mark.parametrize(("kernel_device", "precision", "name"), rows, indirect=["kernel_device"])
 
@@ -121,6 +121,13 @@ class Forced:
         self.backend = open_device(device, Options(precision)) if device == "cuda" else None
         self.target = replace(self.backend.loader.target if self.backend else Target(), **smaller)
         self.lowered = case.lower(precision, self.target)
+        self.fuse()
+
+    def fuse(self, *fusions):
+        """Takes these of the fusions on offer, and runs the other layers apart."""
+        fused = {id(one.work) for one in fusions}
+        work = fusion.cheapest(self.lowered.apart, fusions, lambda work: id(work) not in fused)
+        self.lowered = replace(self.lowered, work=work)
 
     def task(self, kind):
         (task,) = (work.task for work in self.lowered.work if isinstance(work.task, kind))

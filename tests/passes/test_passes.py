@@ -82,7 +82,6 @@ FIRES = {
         lambda t: t.conv_transpose(t.x(1, 2, 4), t.w(2, 3, 40), padding=[(-2, 3)]),
     ],
     "long_padded_window": [CASES["1-D long window"]],
-    "integer_matmul": [ALONE["integer matmul"]],
     "padding_by_table": [ALONE["wrapped integers"], lambda t: t.pad(t.x(3, 4), [(5, 0), (1, 1)], "reflect")],
     "whole_plane_pool": [lambda t: t.average_pool(t.x(2, 3, 4, 5), (4, 5)), lambda t: t.max_pool(t.x(2, 3, 4), 4)],
     "large_max_pool": [ALONE["max pool large"]],

@@ -18,7 +18,7 @@ from tests.stand_in.work import Event, Queue, Stream
 
 Status = cu.CUresult
 _CONTEXT = 0xC0
-_ELEMENTS = {"FLOAT16": "fp16", "BFLOAT16": "bf16", "FLOAT32": "fp32"}
+_ELEMENTS = {"FLOAT16": "fp16", "BFLOAT16": "bf16", "FLOAT32": "fp32", "UINT8": "i8"}
 _ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
 _WITHOUT_CONTEXT = "cuInit", "cuDriver", "cuDevice", "cuGet", "cuCtxPush", "cuCtxPop"
 

@@ -100,12 +100,7 @@ class Assembly:
                 yield p.Region(self.storages[tensor.storage], layout.offset * size, modes, written)
 
     def _producers(self, contents: Iterable[Contents]) -> set[int]:
-        pending, seen = list(contents), set[Contents]()
-        while pending:
-            if (one := pending.pop()) not in seen:
-                seen.add(one)
-                pending += one.parts
-        return {launch for one in seen for launch in self._writers[one]}
+        return {launch for whole in contents for part in whole.all() for launch in self._writers[part]}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -144,7 +139,8 @@ class Encoding:
         elif specialized:
             self.arguments = [x for x in self.arguments if not _is_size(x)]
         function = f"{call.function.__module__.removeprefix('weldnn.kernels.')}:{call.function.__name__}"
-        self.kernel = _kernel(function, signature, wide, source, call.warps, call.stages, call.cached)
+        vector = max([tensor.element.vector for tensor in self.reads + self.writes], default=1)
+        self.kernel = _kernel(function, signature, wide, vector, source, call.warps, call.stages, call.cached)
 
     def _encode(self, arguments: Iterable[Any]) -> tuple[_Signature, ...]:
         signatures: list[_Signature] = []
@@ -157,7 +153,7 @@ class Encoding:
                 if not -self._largest <= value <= self._largest:
                     self._largest = abs(value)
                 self.arguments.append(_size(value))
-                multiple = math.gcd(value, 8) if kind is c.Aligned else 1
+                multiple = math.gcd(value, 16) if kind is c.Aligned else 1
                 signatures.append((c.Size, multiple, value if self._specialized else None))
             elif isinstance(argument, tuple):
                 signatures.append((Group, self._encode(argument), getattr(argument, "_fields", ())))
@@ -208,12 +204,12 @@ def _is_size(argument: p.Argument) -> bool:
 
 
 @functools.lru_cache(maxsize=2048)
-def _kernel(function: str, signature: _Signature, wide: bool, *rest: Any) -> Kernel:
+def _kernel(function: str, signature: _Signature, wide: bool, vector: int, *rest: Any) -> Kernel:
     def parameter(kind: type, *fields: Any) -> Any:
         if kind is Group:
             return Group(tuple(parameter(*item) for item in fields[0]), fields[1])
         if kind is c.Size:
-            multiple, value = fields
+            multiple, value = min(fields[0], vector), fields[1]
             return Variable("i64" if wide else "i32", multiple) if value is None or wide else Fixed(value)
         return Fixed(fields[0]) if kind is Fixed else kind(*fields)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -69,10 +69,23 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Fusion:
+    """One launch in place of those from `start` to before `stop`."""
+
+    start: int
+    stop: int
+    work: Work
+
+
+@dataclass(frozen=True)
 class Lowered:
     work: list[Work]
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+    apart: Sequence[Work] = ()
+    """The work with no layers fused."""
+    fusions: Sequence[Fusion] = ()
+    """What is on offer in its place."""
 
 
 class Lowering:
@@ -169,6 +182,8 @@ class Lowering:
     def output(self, value: Value, order: Iterable[int] | None = None, padded: bool = False) -> Tensor:
         """Where to write a result. It has one stride for each axis, but not always the order that is asked for."""
         tensor = self._placement.place(value, tuple(range(value.rank) if order is None else order), padded)
+        if tensor.element.name == "fp8" and self.target.arch < 89:
+            raise Unsupported(f"fp8 needs compute capability 8.9 or later, not {self.target.arch / 10}")
         self._tensors[value] = tensor
         return tensor
 
@@ -205,7 +220,7 @@ class Lowering:
         frame = frame or frame_for(outputs, [x for x in operands if isinstance(x, Tensor)])
         anchor, inputs = node.op.anchor, node.inputs[: node.op.arity]
         values = len(as_tuple(anchor.infer(*[value.type for value in inputs]))) if anchor else 0
-        approx = node.approx and all(tensor.element.is_half for tensor in outputs)
+        approx = node.approx and all(tensor.element.is_half or tensor.element.is_quantized for tensor in outputs)
         return Epilogue(
             frame, values, tuple(operands), node.op.steps, tuple(results), approx=approx, slices=tuple(slices)
         )

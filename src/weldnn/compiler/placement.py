@@ -25,7 +25,7 @@ _MOST_STORES = 8
 
 
 def padded_channels(channels: int, element: Element) -> int:
-    return -(-channels // element.vector) * element.vector if channels > 4 else 0
+    return -(-channels // element.vector) * element.vector if channels > 4 else 4 * (channels == 3)
 
 
 def spans(parts: Iterable[Value], axis: int) -> Iterator[tuple[Value, range]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from weldnn.compiler import fusion
 from weldnn.compiler.assemble import Assembly, Choice
 from weldnn.compiler.lowering import Lowered, Lowering
 from weldnn.compiler.pipelining import pipeline_normalizations
@@ -36,7 +37,10 @@ def lower(
         lowered = Lowering(for_kernels(graph, options, takes_epilogue, observe), target).run()
     except Unsupported as reason:
         raise ModelError(f"the model's inputs or outputs cannot be used: {reason}") from None
-    return replace(lowered, work=pipeline_normalizations(lowered.work, target))
+    apart = pipeline_normalizations(lowered.work, target)
+    fusions = fusion.offers(apart, target)
+    work = fusion.cheapest(apart, fusions, lambda one: fusion.estimate(one, target))
+    return replace(lowered, work=work, apart=apart, fusions=fusions)
 
 
 def _check_ports(graph: Graph) -> None:
@@ -57,7 +61,7 @@ def untuned(lowered: Lowered, target: Target) -> list[Choice]:
 
 def at_other_sizes(lowered: Lowered, target: Target) -> Iterator[Kernel]:
     """The kernels that the same model is likely to need, untuned, for other input sizes."""
-    for work in lowered.work:
+    for work in (*lowered.apart, *(one.work for one in lowered.fusions)):
         for config in work.task.usual(target):
             assembly = Assembly()
             assembly.add(work, Choice(config))

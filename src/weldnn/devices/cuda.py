@@ -29,15 +29,14 @@ class CudaDevice:
     def prepare(self, graph: Graph, tune: bool) -> Executable:
         target = self.loader.target
         lowered = planner.lower(graph, self.options, target)
-        choices = planner.untuned(lowered, target)
         with self.loader.gpu:
             is_another_size, self._has_planned = self._has_planned, True
             if not tune:
-                return self.load(lowered, choices, is_another_size)
+                return self.load(lowered, planner.untuned(lowered, target), is_another_size)
             from weldnn.tuning.tuner import Tuner
 
             tuner = Tuner(self.loader)
-            executable = self.load(lowered, tuner.choose(lowered.work, choices))
+            executable = self.load(*tuner.choose(lowered))
             tuner.schedule(executable)
             return executable
 

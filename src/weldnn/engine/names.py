@@ -26,7 +26,7 @@ _ROWS = (
     ("graph.ops.conv", "graph.ops.conv", "Conv ConvTranspose Linear MatMul"),
     ("graph.custom", "graph.custom", "Defined"),
     ("graph.ops.detection", "graph.ops.detection", "Suppress TopK"),
-    ("graph.ops.fused", "graph.ops.fused", "ConvSum Fused Moments Step"),
+    ("graph.ops.fused", "graph.ops.fused", "ConvSum Fused Moments Narrow Step"),
     ("graph.ops.index", "graph.ops.index", "CumSum Gather OnAxis Scatter SortedScatter TruePositions"),
     ("graph.ops.pointwise", "graph.ops.pointwise", "BatchNorm Cast ChannelAffine Eltwise Literal Map Shortcut"),
     ("graph.ops.pool", "graph.ops.pool", "AveragePool GlobalPool MaxPool MaxUnpool Pool UnpoolLike"),

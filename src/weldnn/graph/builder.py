@@ -18,7 +18,7 @@ from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op
 from weldnn.graph.ops import conv, pointwise, pool, reduce, resample, shape
-from weldnn.graph.types import FLOAT32, FLOAT64, TensorSpec, Unsupported, real, require, several, whole
+from weldnn.graph.types import FLOAT32, FLOAT64, FP8, TensorSpec, Unsupported, real, require, several, whole
 from weldnn.graph.window import Padding, Sizes, Window
 
 Operand = Value | ArrayLike
@@ -82,7 +82,7 @@ class Builder:
     def constant(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Value:
         """Floats become float32, unless they are float16 or a type is given. The array is copied."""
         data = np.asarray(array, dtype)
-        require(data.dtype.kind in "fiub", f"a constant must hold numbers, not {data.dtype}")
+        require(data.dtype.kind in "fiub" or data.dtype.name == FP8, f"a constant must hold numbers, not {data.dtype}")
         stored = FLOAT32 if dtype is None and data.dtype == FLOAT64 else data.dtype
         if self._copies or stored != data.dtype:
             distinct = data[*(slice(None if stride else 1) for stride in data.strides), ...]

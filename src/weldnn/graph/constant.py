@@ -48,6 +48,8 @@ def remembered(*cause: Hashable) -> list[Any]:
 class Constant:
     def __init__(self, type: TensorType, key: str, array: Array | None = None, recipe: Recipe | None = None) -> None:
         self.type, self.key, self._array, self._recipe = type, key, array, recipe
+        self.dequantized: tuple[Primitive, Sequence[Constant]] | None = None
+        """If it comes from quantised numbers: the operator and inputs that made it, kept for the 8-bit products."""
 
     @classmethod
     def of(cls, array: Array, *, by_content: bool = True) -> Constant:

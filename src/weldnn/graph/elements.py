@@ -44,6 +44,11 @@ class Element:
         return 16 if self.is_quantized else 8
 
     @property
+    def least_depth(self) -> int:
+        """Of a product of tiles."""
+        return 2 * self.vector
+
+    @property
     def accumulator(self) -> "Element":
         """What kernels compute it in."""
         return FP32 if self.is_float else self

@@ -17,6 +17,7 @@ from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.counts import Size
 from weldnn.graph.op import Composite, Op, Primitive, as_tuple
 from weldnn.graph.ops.pointwise import Cast, Map
+from weldnn.graph.ops.quantize import Dequantize
 from weldnn.graph.ops.shape import Concat, Pad, Reshape, View
 from weldnn.graph.types import Array, Shape, TensorSpec, TensorType, Unsupported, require, require_rank
 
@@ -101,7 +102,9 @@ class Tracer(Builder):
         folded = []
         for index, (type, key, array) in enumerate(records):
             recipe = (op, constants, index) if array is None else None
-            folded.append(Value(self, "", type, Constant(type, key, array, recipe)))
+            folded.append(Value(self, "", type, constant := Constant(type, key, array, recipe)))
+            if isinstance(op, Dequantize) or (constants and constants[0].dequantized and isinstance(op, View | Map)):
+                constant.dequantized = op, constants
         return tuple(folded) or values
 
     def repeat(self, node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:

@@ -15,6 +15,7 @@ Shape = tuple[int, ...]
 FreeShape = tuple[int | str | None, ...]
 
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
+INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 FP8 = "float8_e4m3fn"
 """By its name in ml_dtypes, which only a model that uses it imports."""

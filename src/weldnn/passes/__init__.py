@@ -1,16 +1,28 @@
 """Graph to graph."""
 
+import functools
 from collections.abc import Callable
 
 from weldnn.graph.core import Graph
 from weldnn.graph.op import Op
 from weldnn.graph.options import Options
-from weldnn.passes import concats, decompose, fold, indexing, move_views, pools, quantized, recognise, reshape_convs
+from weldnn.passes import (
+    concats,
+    decompose,
+    fold,
+    indexing,
+    move_views,
+    narrow,
+    pools,
+    quantized,
+    recognise,
+    reshape_convs,
+)
 from weldnn.passes.calibrated import apply_scales
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.half_range import mark_half_range, spread_half_range
 from weldnn.passes.precision import choose_precision
-from weldnn.passes.rewrite import rewrite
+from weldnn.passes.rewrite import Rule, rewrite
 from weldnn.passes.streams import scale_streams
 from weldnn.passes.unused_rows import skip_unused_rows
 
@@ -18,6 +30,10 @@ from weldnn.passes.unused_rows import skip_unused_rows
 def simplify(graph: Graph) -> Graph:
     """What every device gains from. The result is a copy, which later passes may change."""
     return rewrite(graph.copied(), fold.RULES)
+
+
+def _in_eight_bits(*rounds: tuple[Rule, ...]) -> Callable[[Graph], Graph]:
+    return lambda graph: functools.reduce(rewrite, rounds, graph) if quantized.has_eight_bits(graph) else graph
 
 
 def for_kernels(
@@ -33,10 +49,11 @@ def for_kernels(
         "recognise": lambda graph: rewrite(graph, recognise.RULES),
         "scale streams": lambda graph: scale_streams(graph, options),
         "skip unused rows": skip_unused_rows,
-        "eight bits": lambda graph: rewrite(graph, quantized.RULES),
         "move views": lambda graph: rewrite(graph, move_views.RULES + concats.MOVING_RULES + pools.RULES),
+        "whole numbers": _in_eight_bits(quantized.RULES),
         "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
         "decompose": lambda graph: rewrite(graph, decompose.RULES + indexing.RULES),
+        "narrow": _in_eight_bits(narrow.PRODUCT_RULES, narrow.EPILOGUE_RULES),
         "share concatenations": lambda graph: rewrite(graph, concats.SHARING_RULES),
         "fuse epilogues": lambda graph: fuse_epilogues(spread_half_range(graph), takes_epilogue),
         "precision": lambda graph: choose_precision(graph, options),

@@ -79,14 +79,6 @@ def long_padded_window(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Valu
     )
 
 
-def integer_matmul(b: Rewriter, op: MatMul, inputs: tuple[Value, ...]) -> Value | None:
-    if inputs[0].dtype.kind == "f":
-        return None
-    left, right = inputs
-    products = b.reshape(left, (*left.shape, 1)) * b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
-    return b.reduce(products, "sum", [-2], keepdims=False)
-
-
 def padding_by_table(b: Rewriter, op: Pad, inputs: tuple[Value, ...]) -> Value | None:
     if op.mode == "constant":
         return None
@@ -168,7 +160,6 @@ RULES = (
     empty_input,
     transposed_conv,
     long_padded_window,
-    integer_matmul,
     padding_by_table,
     whole_plane_pool,
     large_max_pool,

@@ -6,8 +6,9 @@ from operator import attrgetter
 
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op, Primitive
-from weldnn.graph.ops.fused import Fused, Step
+from weldnn.graph.ops.fused import Fused, Pointwise, Step
 from weldnn.graph.ops.pointwise import Cast, Map
+from weldnn.graph.ops.quantize import Dequantize
 from weldnn.graph.ops.shape import View
 
 MOST_STEPS = 256
@@ -22,33 +23,41 @@ class _Group:
 
     place: tuple[int, int]
     nodes: list[Node]
+    shape: tuple[int, ...]
     open: bool
     """Whether it can take pointwise nodes."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.nodes[0].outputs[0].shape
 
 
 _place = attrgetter("place")
 
 
 def _pointwise(node: Node) -> bool:
-    return isinstance(node.op, (Map, Cast))
+    return isinstance(node.op, Pointwise)
 
 
-def _group(graph: Graph, takes_epilogue: Callable[[Op], bool]) -> list[_Group]:
-    groups, home = [], dict[Value, _Group]()
+def _goes_with_reader(node: Node, users: _Users) -> bool:
+    """Eight bits are dequantised where they are read, since that is the form to store."""
+    if not isinstance(node.op, Dequantize) or len(readers := set(users[node.outputs[0]])) != 1:
+        return False
+    return (reader := readers.pop()) is not None and isinstance(reader.op, Map | Cast)
+
+
+def _group(graph: Graph, takes_epilogue: Callable[[Op], bool], users: _Users) -> list[_Group]:
+    groups, home, waiting = [], dict[Value, _Group](), dict[Value, Node]()
     for index, node in enumerate(graph.nodes):
-        latest = max([home[v] for v in node.inputs if v in home], key=_place, default=None)
+        if _goes_with_reader(node, users):
+            waiting[node.outputs[0]] = node
+            continue
+        nodes = [*(waiting.pop(v) for v in node.inputs if v in waiting), node]
+        latest = max([home[v] for one in nodes for v in one.inputs if v in home], key=_place, default=None)
         fits = latest and latest.open and latest.shape == node.outputs[0].shape and len(latest.nodes) < MOST_STEPS
         if latest and fits and _pointwise(node):
             group = latest
-            group.nodes.append(node)
+            group.nodes += nodes
         else:
             # A view is there as soon as its source is, so it holds back no operand of a later group.
             place = (latest.place[0] if latest else -1, index) if isinstance(node.op, View) else (index, -1)
-            group = _Group(place, [node], _pointwise(node) or takes_epilogue(node.op))
+            group = _Group(place, nodes, node.outputs[0].shape, _pointwise(node) or takes_epilogue(node.op))
             groups.append(group)
         for value in node.outputs:
             home[value] = group
@@ -90,7 +99,7 @@ def _as_one(nodes: list[Node], users: _Users) -> tuple[Fused, tuple[Value, ...],
     op = Fused(
         anchor.op if anchor and isinstance(anchor.op, Primitive) else None,
         len(anchor.inputs) if anchor else 0,
-        tuple([Step(n.op, (*map(number, n.inputs),)) for n in steps if isinstance(n.op, (Map, Cast))]),
+        tuple([Step(n.op, (*map(number, n.inputs),)) for n in steps if isinstance(n.op, Pointwise)]),
         tuple(map(number, outputs)),
     )
     return op, (*(anchor.inputs if anchor else ()), *operands), tuple(outputs)
@@ -102,7 +111,7 @@ def fuse_epilogues(graph: Graph, takes_epilogue: Callable[[Op], bool]) -> Graph:
     The result takes over the values, so the given graph is spent.
     """
     users, nodes = graph.users(), []
-    for group in _inline(graph, _group(graph, takes_epilogue), users):
+    for group in _inline(graph, _group(graph, takes_epilogue, users), users):
         node = group.nodes[0]
         if group.open:
             names = dict.fromkeys([name for member in group.nodes for name in member.names])

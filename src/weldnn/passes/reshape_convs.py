@@ -26,7 +26,7 @@ _MOST_PICKED_WEIGHTS = 1 << 28
 
 def _plain(op: Op, inputs: tuple[Value, ...]) -> Conv | None:
     if isinstance(op, Conv) and op.groups == 1 and not op.phases and inputs[1].constant and inputs[0].type.size:
-        return op if max(op.window.dilations) == 1 else None
+        return op if max(op.window.dilations) == 1 and inputs[0].dtype.kind == "f" else None
     return None
 
 

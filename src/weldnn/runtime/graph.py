@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 from cuda.bindings import driver as cu
 
-from weldnn.graph.elements import ELEMENTS
 from weldnn.graph.types import Shape
 from weldnn.plan.kernel import Binary, Kernel
 from weldnn.plan.plan import Descriptor, FaultFlag, Launch, Pointer, Scalar, Schedule
@@ -17,7 +16,8 @@ from weldnn.runtime.memory import Stream, owning
 
 _FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f", "pointer": "<Q"}
 _PACK = {type: struct.Struct(format).pack for type, format in _FORMATS.items()}
-_MAP_TYPES = {"fp16": "FLOAT16", "bf16": "BFLOAT16", "fp32": "FLOAT32"}
+_MAP_TYPES = {"fp16": ("FLOAT16", 2), "bf16": ("BFLOAT16", 2), "fp32": ("FLOAT32", 4)}
+_MAP_TYPES |= dict.fromkeys(("i8", "fp8e4nv"), ("UINT8", 1))
 _add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)  # CUDA 13 dropped the suffix.
 _ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
 
@@ -41,9 +41,9 @@ class Function:
 def _tensor_map(
     element: str, address: int, shape: Shape, strides: Shape, steps: Shape, swizzle: int, *box: int
 ) -> bytes:
-    size, steps = ELEMENTS[element].size, (steps or (1,) * len(box))[::-1]
+    (name, size), steps = _MAP_TYPES[element], (steps or (1,) * len(box))[::-1]
     encoded = cu.cuTensorMapEncodeTiled(
-        getattr(cu.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + _MAP_TYPES[element]),
+        getattr(cu.CUtensorMapDataType, "CU_TENSOR_MAP_DATA_TYPE_" + name),
         len(box),
         address,
         [cu.cuuint64_t(n) for n in shape[::-1]],

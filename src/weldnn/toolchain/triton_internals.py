@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 
 from weldnn.errors import DeviceError
-from weldnn.kernels.common.codegen import HEADER
+from weldnn.kernels.common.codegen import HEADER, INTRINSICS
 from weldnn.plan.kernel import Binary, Fixed, Generated, Group, Kernel, Parameter, Variable
 
 exclusive = threading.RLock()
@@ -120,7 +120,7 @@ def _toolchain(host: Host) -> str:
 def kernel_key(kernel: Kernel, arch: int, host: Host | None = None) -> str:
     """Changes with anything that changes the compiled code."""
     used = {f"common.scalar:{name}" for name in re.findall(r"scalar\.(\w+)", kernel.source)}
-    code = _code_digest(frozenset(used | {kernel.function, "common.intrinsics:narrow", "common.intrinsics:widen"}))
+    code = _code_digest(frozenset(used | {kernel.function, *(f"common.intrinsics:{name}" for name in INTRINSICS)}))
     return hashlib.sha256(f"{arch} {_toolchain(host or Host(arch))} {code} {kernel!r}".encode()).hexdigest()[:40]
 
 

@@ -22,6 +22,8 @@ from weldnn.toolchain.loader import Loader
 
 def _rounding(element: Element) -> float:
     """How far sums in another order may differ, as a share of the largest value."""
+    if element.is_quantized:
+        return 0.125 if element.is_float else 1 / 127
     return 2.0 ** max(2 - element.digits, -13) if element.is_float else 0
 
 
@@ -46,7 +48,7 @@ class Candidate:
 
     @property
     def takes_noise(self) -> bool:
-        return all(tensor.element.is_float or tensor.storage.packing for tensor in self.reads)
+        return all(t.element.is_float or t.element.is_quantized or t.storage.packing for t in self.reads)
 
 
 def comparison(element: Element, count: int) -> Candidate:
@@ -67,6 +69,7 @@ class Bench:
     def scramble(self, memory: Allocation, element: Element) -> None:
         if element not in self._noise:
             noise = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+            noise = np.clip(32 * noise, -127, 127) if element.is_quantized else noise
             self._noise[element] = Allocation.of(self.stream, element.rounded(noise))
         memory.tile(self._noise[element])
 

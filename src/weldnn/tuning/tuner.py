@@ -5,18 +5,20 @@ layer are then compiled with the sizes as constants, and timed again. Last, the 
 launches overlap.
 """
 
+import functools
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from weldnn.compiler import planner
+from weldnn.compiler import fusion, planner
 from weldnn.compiler.assemble import Choice
-from weldnn.compiler.lowering import Work
+from weldnn.compiler.lowering import Lowered, Work
 from weldnn.plan.plan import Launch, Schedule
 from weldnn.runtime.executable import Executable
 from weldnn.toolchain import cache, triton_internals
@@ -27,6 +29,8 @@ from weldnn.tuning.trial import Bench, Candidate, Trial, comparison
 FINALISTS = 4
 _WITHIN = 1.15
 """A finalist is at most this much slower than the best."""
+_RECORD = "index, specialized, seconds"
+"""What the cache holds for a launch. It is part of the key."""
 
 log = logging.getLogger("weldnn.tune")
 
@@ -34,9 +38,13 @@ log = logging.getLogger("weldnn.tune")
 @dataclass
 class _Problem:
     work: Work
-    untuned: Candidate
     configs: Sequence[Any]
+    """The first is the untuned one."""
     times: dict[Choice, float] = field(default_factory=dict)
+
+    @functools.cached_property
+    def untuned(self) -> Candidate:
+        return Candidate.of(self.work, Choice(self.configs[0]))
 
     def ranking(self) -> list[Choice]:
         return sorted(self.times, key=self.times.__getitem__)
@@ -52,28 +60,54 @@ class Tuner:
     def __init__(self, loader: Loader) -> None:
         self._loader, self._bench = loader, Bench(loader)
 
-    def choose(self, works: Sequence[Work], untuned: Sequence[Choice]) -> list[Choice]:
-        keys, chosen, problems = list[str | None](), dict[str | None, Choice](), dict[str, _Problem]()
-        for work, choice in zip(works, untuned, strict=True):
-            specialized = Candidate.of(work, Choice(choice.config, specialized=True))
+    def choose(self, lowered: Lowered) -> tuple[Lowered, list[Choice]]:
+        """The launches, fused or apart, and each one's kernel."""
+        target = self._loader.target
+        keys, chosen, problems = dict[int, str](), dict[str, tuple[Choice, float]](), dict[str, _Problem]()
+        for work in *lowered.apart, *(one.work for one in lowered.fusions):
+            untuned = work.task.untuned(target)
+            specialized = Candidate.of(work, Choice(untuned, specialized=True))
             if not (work.task.tunable and specialized.takes_noise):
-                keys.append(None)
                 continue
-            configs = work.task.configs(self._loader.target)
-            keys.append(key := self._key(self._kernel_key(specialized.launch), specialized.launch.grid, configs))
+            configs = work.task.configs(target)
+            key = keys[id(work)] = self._key(
+                self._kernel_key(specialized.launch), specialized.launch.grid, configs, _RECORD
+            )
             if stored := cache.read("tuning", key):
-                index, is_specialized = json.loads(stored)
-                chosen[key] = Choice(configs[index], is_specialized)
+                index, is_specialized, seconds = json.loads(stored)
+                chosen[key] = Choice(configs[index], is_specialized), seconds
             elif key not in problems:
-                problems[key] = _Problem(work, Candidate.of(work, choice), configs)
+                problems[key] = _Problem(work, configs)
+
+        def cost(work: Work) -> float:
+            key = keys.get(id(work), "")
+            if key in problems:
+                return min(problems[key].times.values(), default=math.inf)
+            return chosen[key][1] if key else fusion.estimate(work, target) * 1e-6
+
         if problems:
             self._round("Timing candidates", problems, {k: map(Choice, p.configs) for k, p in problems.items()}, 3)
-            self._round("Timing the best", problems, {k: p.finalists() for k, p in problems.items()}, 7)
+            near = self._contenders(lowered, cost)
+            left = {key: problems[key] for work in near if (key := keys.get(id(work), "")) in problems}
+            self._round("Timing the best", left, {key: problem.finalists() for key, problem in left.items()}, 7)
         for key, problem in problems.items():
+            best = (problem.ranking() or [Choice(problem.configs[0])])[0]
+            chosen[key] = best, cost(problem.work)
             if problem.times:
-                best = chosen[key] = problem.ranking()[0]
-                cache.write("tuning", key, json.dumps([problem.configs.index(best.config), best.specialized]).encode())
-        return [chosen.get(key, choice) for key, choice in zip(keys, untuned, strict=True)]
+                record = problem.configs.index(best.config), best.specialized, problem.times[best]
+                cache.write("tuning", key, json.dumps(record).encode())
+        works = fusion.cheapest(lowered.apart, lowered.fusions, cost)
+        choices = [chosen[keys[id(w)]][0] if id(w) in keys else Choice(w.task.untuned(target)) for w in works]
+        return replace(lowered, work=works), choices
+
+    def _contenders(self, lowered: Lowered, cost: Callable[[Work], float]) -> list[Work]:
+        """All the layers apart, and the fusions that may yet beat them."""
+        near = (
+            one
+            for one in lowered.fusions
+            if cost(one.work) < _WITHIN * sum(map(cost, lowered.apart[one.start : one.stop]))
+        )
+        return [*lowered.apart, *(one.work for one in near)]
 
     def schedule(self, executable: Executable) -> None:
         """Leaves the executable with the fastest way for its launches to overlap."""
@@ -129,7 +163,9 @@ class Tuner:
                 log.warning("%s: dropped %s, whose results are off", problem.work.where, candidate.choice.config)
             else:
                 problem.times[candidate.choice] = seconds
-                log.debug("%s %s: %.2f us", problem.work.where, candidate.choice, seconds * 1e6)
+                log.debug(
+                    "%s, %s, %s: %.2f us", problem.work.where, problem.work.label, candidate.choice, seconds * 1e6
+                )
 
     def _kernel_key(self, launch: Launch) -> str:
         return triton_internals.kernel_key(launch.kernel, self._loader.gpu.arch, self._loader.host)

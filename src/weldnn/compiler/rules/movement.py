@@ -6,7 +6,7 @@ from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.placement import part_of, spans
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.fused import ConvSum, anchor_of
+from weldnn.graph.ops.fused import ConvSum, Narrow, anchor_of
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.resample import Interpolate, Take
 from weldnn.graph.ops.shape import Concat, Expand, Pad, Repeat, Reshape, Slice, Transpose, View
@@ -21,7 +21,7 @@ def preferred_order(low: Lowering, like: Sequence[Value]) -> tuple[int, ...]:
     """Channels last if a window reads the node's result, and else as the first of these that has its rank."""
     result = low.node.outputs[0]
     readers = [anchor_of(user) for value in low.node.outputs for user in low.users[value] if user]
-    if any(isinstance(op, Conv | ConvSum | Pool) and inputs[0] in low.node.outputs for op, inputs in readers):
+    if any(isinstance(op, Conv | ConvSum | Narrow | Pool) and inputs[0] in low.node.outputs for op, inputs in readers):
         return channels_last(result.rank)
     for value in like:
         if value.rank == result.rank and not value.constant:

@@ -9,7 +9,9 @@ from weldnn.compiler.rules.pooling import pixel_epilogue
 from weldnn.graph.core import Value
 from weldnn.graph.elements import FP32, Element
 from weldnn.graph.ops.conv import Conv, MatMul
-from weldnn.graph.ops.fused import ConvSum
+from weldnn.graph.ops.fused import ConvSum, Narrow, anchor_of
+from weldnn.graph.ops.pool import AveragePool
+from weldnn.graph.types import INT32, require
 from weldnn.graph.window import Window
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
 from weldnn.kernels.common.layout import Layout, Mode, channels_last, coalesce
@@ -18,6 +20,8 @@ from weldnn.kernels.conv.depthwise import Depthwise
 from weldnn.kernels.conv.implicit_gemm import Convolution
 from weldnn.kernels.conv.problem import ConvProblem, Operand
 from weldnn.kernels.matmul.batched import MatrixProduct
+from weldnn.kernels.pooling.pool import Pooling
+from weldnn.passes.quantized import is_depthwise
 
 STEM_CHANNELS = 4
 
@@ -67,7 +71,7 @@ def _operand(low: Lowering, op: Conv, x: Value, w: Value, element: Element) -> O
     if x.shape[1] <= STEM_CHANNELS:
         return _stem(low, op, x, w, element)
     # Narrower loads cost less than a copy would, unless each is repeated for many taps.
-    pixels = low.channels_last(x, element, least=2 if op.window.taps == 1 else 4)
+    pixels = low.channels_last(x, element, least=element.vector // (4 if op.window.taps == 1 else 2))
     return Operand(pixels, _filters(low, w, element, pixels.width), op.window)
 
 
@@ -77,14 +81,15 @@ def _flops(out: Epilogue, *weights: Value) -> int:
 
 @lowers(Conv)
 def conv(low: Lowering, op: Conv, x: Value, w: Value) -> None:
-    if op.groups == x.shape[1] > 1:
+    require(x.dtype != INT32, "a convolution of integers must have 8-bit operands, less their zero points")
+    if is_depthwise(op, x):
         return _depthwise(low, op, x, w)
     element = low.multiplied_in()
     operand, out = _operand(low, op, x, w, element), _epilogue(low, op, padded=op.groups == 1)
     low.emit(Convolution(ConvProblem((operand,), out, op.groups, element, _flops(out, w))))
 
 
-def _depthwise(low: Lowering, op: Conv, x: Value, w: Value) -> None:
+def _depthwise(low: Lowering, op: Conv, x: Value, w: Value, zero: int = 0) -> None:
     pixels, out = low.channels_last(x), _epilogue(low, op, padded=True)
     swap = (1, 0, *range(2, w.rank))
     if w.constant:
@@ -92,7 +97,7 @@ def _depthwise(low: Lowering, op: Conv, x: Value, w: Value) -> None:
     else:
         filters = low.arranged(w, (*range(1, w.rank), 0), FP32)
         filters = filters.view(filters.layout.transpose(swap))
-    low.emit(Depthwise(pixels, filters, op.window, out))
+    low.emit(Depthwise(pixels, filters, op.window, out, zero))
 
 
 @lowers(ConvSum)
@@ -117,7 +122,8 @@ def _as_pixels(low: Lowering, x: Value, element: Element) -> Tensor:
 def matmul(low: Lowering, op: MatMul, a: Value, b: Value) -> None:
     element, shape = low.multiplied_in(), low.node.outputs[0].shape
     order = tuple(range(len(shape)))
-    if b.constant and math.prod(b.shape[:-2]) == 1:
+    on_tensor_cores = element.is_float or isinstance(anchor_of(low.node)[0], Narrow)
+    if b.constant and math.prod(b.shape[:-2]) == 1 and on_tensor_cores:
         pixels, constants = _as_pixels(low, a, element), low.constants
         w = constants.transpose(constants.reshape(constants.wrap(b.constant), (*b.shape[-2:], 1)), (1, 0, 2))
         operand = Operand(pixels, _filters(low, w, element, pixels.width), Window())
@@ -125,4 +131,19 @@ def matmul(low: Lowering, op: MatMul, a: Value, b: Value) -> None:
         return low.emit(Convolution(ConvProblem((operand,), out, 1, element, _flops(out, w))))
     tensors = [low.arranged(x, range(x.rank), element) if x.constant else low.tensor(x) for x in (a, b)]
     left, right = (Reader(x, Frame.of(shape[:-2] + x.shape[-2:], order)) for x in tensors)
-    low.emit(MatrixProduct(left, right, low.epilogue(Frame.of(shape, order), order), element))
+    low.emit(MatrixProduct(left, right, low.epilogue(Frame.of(shape, order), order), element, on_tensor_cores))
+
+
+@lowers(Narrow)
+def narrow(low: Lowering, op: Narrow, x: Value, *others: Value) -> None:
+    match op.of:
+        case [AveragePool() as pool]:
+            low.emit(Pooling(pool, low.channels_last(x), pixel_epilogue(low), op.zero))
+        case [MatMul() as product]:
+            matmul(low, product, x, *others)
+        case [Conv() as one] if is_depthwise(one, x):
+            _depthwise(low, one, x, others[0], op.zero)
+        case [Conv() as one]:
+            conv(low, one, x, *others)
+        case [Conv() as first, Conv() as second]:
+            conv_sum(low, ConvSum(first, second), x, *others)

@@ -13,14 +13,18 @@ from weldnn.graph.op import Op, Primitive, as_tuple
 from weldnn.graph.ops.attention import Attention
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.pointwise import Cast, Map
+from weldnn.graph.ops.pool import AveragePool
+from weldnn.graph.ops.quantize import Dequantize
 from weldnn.graph.ops.recurrent import Recurrent
 from weldnn.graph.ops.reduce import Normalize
-from weldnn.graph.types import FLOAT32, Array, TensorType
+from weldnn.graph.types import FLOAT32, Array, DType, TensorType
+
+Pointwise = Map | Cast | Dequantize
 
 
 @dataclass(frozen=True)
 class Step:
-    op: Map | Cast
+    op: Pointwise
     operands: tuple[int, ...]
 
 
@@ -81,7 +85,33 @@ class ConvSum(Primitive):
         return f"{self.first} + {self.second}"
 
 
-PRODUCTS = (Conv, ConvTranspose, ConvSum, MatMul, Attention, Recurrent)
+@dataclass(frozen=True)
+class Narrow(Primitive):
+    """Operators that read int8 or fp8 as the numbers that they hold, less `zero`. Each gives one result in `dtype`.
+
+    The inputs are those of each in turn.
+    """
+
+    of: tuple[Conv | MatMul | AveragePool, ...]
+    dtype: DType
+    zero: int = 0
+
+    def _each(self, inputs: Sequence[Any]) -> list[tuple[Any, Sequence[Any]]]:
+        return [(op, inputs[2 * index : 2 * index + 2]) for index, op in enumerate(self.of)]
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        floats = [TensorType(FLOAT32, x.shape) for x in inputs]
+        return tuple(TensorType(self.dtype, op.infer(*types).shape) for op, types in self._each(floats))
+
+    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+        wide = [x.astype(np.float64) for x in inputs]
+        return tuple(op.reference(x - self.zero, *rest).astype(self.dtype) for op, (x, *rest) in self._each(wide))
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.of))
+
+
+PRODUCTS = (Conv, ConvTranspose, ConvSum, Narrow, MatMul, Attention, Recurrent)
 """The operators that run on the tensor cores."""
 
 

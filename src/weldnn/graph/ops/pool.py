@@ -11,7 +11,8 @@ import numpy as np
 
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
-from weldnn.graph.types import INT64, Array, Shape, TensorType, require
+from weldnn.graph.ops.quantize import limits
+from weldnn.graph.types import FP8, INT64, Array, Shape, TensorType, require
 from weldnn.graph.window import Window
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ BAD_UNPOOL_INDEX = "an unpooling index is negative or past the end of the output
 
 def lowest(dtype: np.dtype) -> float:
     """What nothing of this type is less than."""
+    if dtype.name == FP8:
+        return limits(dtype)[0]
     return -math.inf if dtype.kind == "f" else 0 if dtype.kind == "b" else int(np.iinfo(dtype).min)
 
 
@@ -49,7 +52,7 @@ class MaxPool(Pool):
     """"plane" adds each maximum's position in its channel's plane as a second output, "flat" in the whole tensor."""
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
-        require(x.dtype.kind in "fiu", f"cannot pool {x.dtype}")
+        require(x.dtype.kind in "fiu" or x.dtype.name == FP8, f"cannot pool {x.dtype}")
         y = self.pooled(x)
         return (y, TensorType(INT64, y.shape)) if self.indices else (y,)
 

@@ -50,7 +50,7 @@ class Quantize(Primitive):
 
 @dataclass(frozen=True)
 class Dequantize(Primitive):
-    """`(q - zero) * scale`. The scale, the zero point and the result are float32."""
+    """`(q - zero) * scale`. The scale, the zero point and the result are float32, and the zero point is whole."""
 
     def infer(self, q: TensorType, scale: TensorType, zero: TensorType) -> TensorType:
         require(q.dtype.name in (*_STORED, "int32"), f"cannot dequantise {q.dtype}")

@@ -14,7 +14,9 @@ from dataclasses import dataclass, field
 import triton
 import triton.language as tl
 
+from weldnn.graph.elements import Element
 from weldnn.graph.ops.fused import Step
+from weldnn.graph.ops.quantize import Dequantize, Saturate
 from weldnn.graph.types import Array, Shape
 from weldnn.kernels.common.layout import Layout, Modes
 from weldnn.kernels.common.tensor import Tensor
@@ -85,11 +87,22 @@ class Epilogue:
     """Whether quicker functions, good to half precision, may stand in for the accurate ones."""
     slices: tuple[tuple[int, int, Tensor], ...] = ()
     """A register, one of its columns, and where the columns from that one on go too, side by side."""
+    passes: tuple[int, Element] | None = None
+    """A register that `pass_on` gives to the kernel, and in what type. The argument then ends in the frame's width."""
 
     @property
     def width(self) -> int:
         """The columns that the kernel must cover: padding is filled with zeros."""
-        return max(self.frame.width, *[tensor.padded_to for _, tensor in self.outputs])
+        return max([self.frame.width, *[tensor.padded_to for _, tensor in self.outputs]])
+
+    @property
+    def stored(self) -> list[Tensor]:
+        return [entry[-1] for entry in (*self.outputs, *self.slices)]
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether it quantises or dequantises. Its numbers are then passed at launch, so that layers share kernels."""
+        return any(isinstance(step.op, Saturate | Dequantize) for step in self.steps)
 
     @property
     def scatters(self) -> bool:
@@ -129,8 +142,22 @@ def finish(
 
 
 @triton.jit
+def pass_on(
+    out: tl.tuple, values: tl.tuple, operands: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """As `finish`, and gives the register that the epilogue `passes`, as a whole tile."""
+    return tl.broadcast_to(out[1](out, values, operands, m, c, rows, columns), (m + c).shape)
+
+
+@triton.jit
 def store(out: tl.tuple, values: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> None:
     out[1](out, values, out[0](out, m, c, rows, columns), m, c, rows, columns)
+
+
+@triton.jit
+def oriented(indices: tl.tensor, ACROSS: tl.constexpr) -> tl.tensor:
+    """An epilogue also takes a transposed tile, with `m` across it. Transposing sums costs a pass through memory."""
+    return indices[None, :] if ACROSS else indices[:, None]
 
 
 @triton.jit

@@ -43,7 +43,10 @@ class Size:
 
 @dataclass(frozen=True)
 class Aligned(Size):
-    """A size or stride that sets the width of loads, so the kernel is told which of 1, 2, 4 and 8 divides it."""
+    """A size or stride that sets the width of loads, so the kernel is told which of 1, 2, 4 and 8 divides it.
+
+    One that takes 8-bit tensors is also told of 16.
+    """
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,10 @@ class Task(ABC, Generic[Config]):
     def usual(self, target: Target) -> Sequence[Config]:
         """What `untuned` may give at other sizes."""
         return ()
+
+    def estimate(self, target: Target) -> float:
+        """Its microseconds untuned, were memory no limit. Layers are fused or not by it."""
+        return 0
 
     @property
     def flops(self) -> int:

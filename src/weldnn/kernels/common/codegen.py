@@ -7,20 +7,21 @@ from typing import Any
 from weldnn.graph.elements import BOOL, Element
 from weldnn.graph.ops.fused import Step
 from weldnn.graph.ops.pointwise import Cast
-from weldnn.graph.ops.quantize import Saturate, limits
-from weldnn.graph.types import Array, DType
+from weldnn.graph.ops.quantize import Dequantize, Saturate, limits
+from weldnn.graph.types import FLOAT32, FP8, Array, DType
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
-from weldnn.kernels.common.call import Aligned, Size, Written
+from weldnn.kernels.common.call import Aligned, Real, Size, Written
 from weldnn.kernels.common.layout import Modes
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.plan.kernel import Generated
 
-HEADER = """\
+INTRINSICS = "decode", "narrow", "saturate", "widen"
+HEADER = f"""\
 import triton
 import triton.language as tl
 from weldnn.kernels.common import scalar
-from weldnn.kernels.common.intrinsics import narrow, saturate, widen
+from weldnn.kernels.common.intrinsics import {", ".join(INTRINSICS)}
 """
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "equal": "==", "less": "<", "less_equal": "<=", "neg": "* -1"}
@@ -50,7 +51,7 @@ class Code:
         address = f"a[1] + ({rows or '0 * m'}) + ({columns or '0 * c'})"
         eviction = ", eviction_policy='evict_last'" if reader.again else ""
         self._function(
-            f"{name}_read(a, m, c, rows, columns)", [f"return tl.load({address}, rows & columns, 0{eviction})"]
+            f"{name}_read(a, m, c, rows, columns)", [f"return tl.load({address}, rows & columns, 0.0{eviction})"]
         )
 
     def _epilogue(self, name: str, epilogue: Epilogue) -> None:
@@ -60,12 +61,17 @@ class Code:
             if isinstance(operand, Tensor):
                 value = _unpacked(f"operands[{len(loads)}]", operand.element)
                 loads.append(self._load(operand, epilogue))
+            elif operand.dtype == FLOAT32 and operand.item() not in (0, 1) and epilogue.has_scales:
+                value = f"tl.full((1, 1), {self._item(Real(operand.item()))}, tl.float32)"
             else:
                 value = _literal(operand)
             lines.append(f"r{len(lines)} = {value}")
         lines += _steps(epilogue.steps, len(lines), epilogue.approx)
         lines += [self._store(f"r{register}", tensor, epilogue) for register, tensor in epilogue.outputs]
         lines += [self._store_slice(f"r{r}", first, tensor, epilogue.frame) for r, first, tensor in epilogue.slices]
+        if epilogue.passes:
+            lines.append(f"return {_narrowed(f'r{epilogue.passes[0]}', epilogue.passes[1])}")
+            self._item(Aligned(epilogue.frame.width))
         self._function(f"{name}_fetch(a, m, c, rows, columns)", [f"return ({', '.join(loads or ['rows'])},)"])
         self._function(f"{name}_finish(a, values, operands, m, c, rows, columns)", lines)
 
@@ -80,9 +86,8 @@ class Code:
         rows, columns = self._offsets(tensor, epilogue.frame)
         if tensor.padded_to:
             columns = "c"
-            value = f"tl.where(c < {self._item(Size(epilogue.frame.width))}, {value}, 0)"
-        if tensor.element.is_float:
-            value = f"narrow({value}, {tensor.element.name!r})"
+            value = f"tl.where(c < {self._item(Size(epilogue.frame.width))}, {value}, {_zero(value, tensor.element)})"
+        value = _narrowed(value, tensor.element)
         address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + ({columns or '0 * c'})"
         mask = f"rows & {self._column_mask(tensor, epilogue)}"
         return f"tl.store({address}, {value}, {mask}{_eviction(tensor, epilogue)})"
@@ -91,7 +96,7 @@ class Code:
         frame = Frame(tensor.shape, frame.rows, frame.columns)
         rows, _ = self._offsets(tensor, frame)
         start, end = self._item(Aligned(first)), self._item(Aligned(first + frame.width))
-        value = f"narrow({value}, {tensor.element.name!r})" if tensor.element.is_float else value
+        value = _narrowed(value, tensor.element)
         address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + (c - {start})"
         return f"tl.store({address}, {value}, rows & columns & (c >= {start}) & (c < {end}))"
 
@@ -148,6 +153,15 @@ def _unpacked(loaded: str, element: Element) -> str:
     return f"{loaded} != 0" if element is BOOL else loaded
 
 
+def _narrowed(value: str, element: Element) -> str:
+    return f"narrow({value}, {element.name!r})" if element.is_float else value
+
+
+def _zero(like: str, element: Element) -> str:
+    """Triton converts no integer to fp8."""
+    return f"tl.zeros_like({like})" if element.is_quantized else "0"
+
+
 def _literal(number: Array) -> str:
     value = number.item()
     text = repr(value) if math.isfinite(value) else f"float('{value}')"
@@ -161,6 +175,10 @@ def _steps(steps: tuple[Step, ...], first: int, approx: bool) -> tuple[str, ...]
 
 def _step(step: Step, approx: bool) -> str:
     operands = [f"r{register}" for register in step.operands]
+    if isinstance(step.op, Dequantize):
+        return f"decode({operands[0]}, {operands[2]}) * {operands[1]}"
+    if isinstance(step.op, Cast) and step.op.dtype.name == FP8:
+        return f"narrow({operands[0]}, 'fp8')"
     if isinstance(step.op, Saturate):
         return f"saturate({operands[0]}, {register_type(step.op.dtype)}, {', '.join(map(str, limits(step.op.dtype)))})"
     if isinstance(step.op, Cast):

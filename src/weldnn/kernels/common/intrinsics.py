@@ -118,6 +118,10 @@ def widen(x: tl.tensor) -> tl.tensor:
     """Floats as float32, which all arithmetic uses. Integers stay."""
     if arch() < 80 and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif arch() == 0 and x.dtype == tl.float8e4nv:
+        bits = x.to(tl.uint8, bitcast=True).to(tl.uint32)
+        value = ((bits & 0x80) << 24 | (bits & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
+        return tl.where((bits & 0x7F) == 0x7F, float("nan"), value)
     elif x.dtype.is_floating():
         return x.to(tl.float32)
     else:
@@ -125,12 +129,41 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decode(x: tl.tensor, zero: float) -> tl.tensor:
+    """`x - zero` in float32."""
+    if (
+        arch() > 0 and x.dtype == tl.int8
+    ):  # Left to itself, the compiler converts from 8 bits, at a quarter of the rate.
+        return tl.inline_asm_elementwise("cvt.rn.f32.s32 $0, $1;", "=f,r", [x.to(tl.int32)], tl.float32, True, 1) - zero
+    else:
+        return widen(x).to(tl.float32) - zero
+
+
+@triton.jit
+def load_numbers(pointers: tl.tensor, mask: tl.tensor, zero: float) -> tl.tensor:
+    """Floats, or int8 less its zero point, as float32, with zeros where masked."""
+    if pointers.dtype.element_ty == tl.int8:
+        return decode(tl.load(pointers, mask, zero), zero)
+    else:
+        return widen(tl.load(pointers, mask, 0.0))
+
+
+@triton.jit
 def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Rounds float32 to the nearest value of a type of element."""
     if ELEMENT == "fp16":
         return x.to(tl.float16)
-    elif ELEMENT == "fp32":
+    elif ELEMENT == "fp32" or (ELEMENT == "fp8" and x.dtype == tl.float8e4nv):
         return x
+    elif ELEMENT == "fp8" and arch() > 0:
+        return x.to(tl.float8e4nv)
+    elif ELEMENT == "fp8":
+        size = tl.minimum(tl.abs(x), 448.0)
+        step = (tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000).to(
+            tl.float32, bitcast=True
+        ) * 2.0**20
+        code = tl.where(x == x, ((size + step - step) * 2.0**-120).to(tl.int32, bitcast=True) >> 20, 0x7F)
+        return (code | x.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
     elif ELEMENT == "bf16" and arch() >= 80:
         return x.to(tl.bfloat16)
     elif ELEMENT == "bf16":
@@ -143,15 +176,35 @@ def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def saturate(x: tl.tensor, TYPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
-    """Rounds float32 to the nearest value of a narrow integer type. Adding 1.5 * 2^23 leaves it in the low bits."""
-    clipped = tl.where(x == x, tl.minimum(tl.maximum(x, LOW), HIGH), 0.0)
-    return (clipped + 12582912.0).to(tl.int32, bitcast=True).to(TYPE)
+    """Rounds float32 to the nearest value of a narrow integer type."""
+    if arch() > 0 and tl.int8 == TYPE:  # The assembler makes one instruction of two roundings and their packing.
+        return tl.inline_asm_elementwise(
+            "{ .reg .s32 a, b, c, d; .reg .b32 high; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2;"
+            " cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; cvt.pack.sat.s8.s32.b32 high, d, c, 0;"
+            " cvt.pack.sat.s8.s32.b32 $0, b, a, high; }",
+            "=r,f,f,f,f",
+            [x],
+            dtype=tl.int8,
+            is_pure=True,
+            pack=4,
+        )
+    else:  # Adding 1.5 * 2^23 leaves the whole number in the low bits.
+        clipped = tl.where(x == x, tl.minimum(tl.maximum(x, LOW), HIGH), 0.0)
+        return (clipped + 12582912.0).to(tl.int32, bitcast=True).to(TYPE)
+
+
+@triton.jit
+def no_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr, ELEMENT: tl.constexpr) -> tl.tensor:
+    """What `dot` starts from."""
+    return tl.zeros((ROWS, COLUMNS), tl.int32 if ELEMENT == "i8" else tl.float32)
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """`total + a @ b` on the tensor cores, if Triton uses them. Float32 takes three passes, for its full accuracy."""
-    if arch() < 80:
+    if ELEMENT == "i8":
+        return tl.dot(a, b, total, out_dtype=tl.int32)
+    elif arch() < 80:
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
     elif ELEMENT == "fp32":
         return tl.dot(a, b, total, input_precision="tf32x3")

@@ -57,9 +57,12 @@ def min(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def round(x: tl.tensor) -> tl.tensor:
     """Ties go to the even neighbour."""
-    below = tl.floor(x)
-    rest = x - below
-    return tl.where((rest > 0.5) | ((rest == 0.5) & (tl.floor(below * 0.5) != below * 0.5)), below + 1.0, below)
+    if intrinsics.arch() == 0:
+        below = tl.floor(x)
+        rest = x - below
+        return tl.where((rest > 0.5) | ((rest == 0.5) & (tl.floor(below * 0.5) != below * 0.5)), below + 1.0, below)
+    else:
+        return libdevice.rint(x)
 
 
 @triton.jit

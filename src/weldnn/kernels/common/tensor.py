@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 
 import numpy as np
 
@@ -47,6 +47,15 @@ class Contents:
 
     parts: list[Contents] = field(default_factory=list)
 
+    def all(self) -> set[Contents]:
+        """Itself, its parts and theirs."""
+        pending, seen = [self], set[Contents]()
+        while pending:
+            if (one := pending.pop()) not in seen:
+                seen.add(one)
+                pending += one.parts
+        return seen
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -82,3 +91,16 @@ class Tensor:
     def view(self, layout: Layout) -> Tensor:
         same_channels = len(layout.axes) > 1 and self.padded_to and layout.axes[1] == self.layout.axes[1] != ()
         return Tensor(self.storage, self.element, layout, self.padded_to if same_channels else 0, self.contents)
+
+
+def tensors_in(thing: object) -> list[Tensor]:
+    """Those that a task holds, at any depth of its dataclasses and tuples."""
+    found, pending = [], [thing]
+    while pending:
+        if isinstance(one := pending.pop(), Tensor):
+            found.append(one)
+        elif isinstance(one, tuple):
+            pending += one
+        elif is_dataclass(one) and type(one).__module__.startswith("weldnn.kernels"):
+            pending += vars(one).values()
+    return found

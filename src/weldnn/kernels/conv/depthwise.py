@@ -11,8 +11,8 @@ import triton.language as tl
 
 from weldnn.graph.window import Window
 from weldnn.kernels.common.access import Epilogue, fetch, finish, tile
-from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task, cdiv
-from weldnn.kernels.common.intrinsics import prefetch, program, release, wait, widen
+from weldnn.kernels.common.call import Aligned, Call, Real, Size, Target, Task, cdiv
+from weldnn.kernels.common.intrinsics import load_numbers, prefetch, program, release, wait
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.tiles import tile_width, tiles
 from weldnn.kernels.common.window import UNIT_AXIS, check_axes, window_axes
@@ -41,6 +41,7 @@ def depthwise(
     readable: int,
     tap_pitch: int,
     kilobytes: int,
+    zero: float,
     MULTIPLIER: tl.constexpr,
     RUN: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -78,7 +79,7 @@ def depthwise(
         updated: tl.tuple = ()
         for j in tl.static_range((RUN - 1) * down.step + down.taps):
             here = inside & ((first + j * down.dilation).to(tl.uint32) < down.size)
-            pixels = pixels + (widen(tl.load(column + j * down.dilation * down.pitch, here & live, 0.0)),)
+            pixels = pixels + (load_numbers(column + j * down.dilation * down.pitch, here & live, zero),)
         for r in tl.static_range(down.taps):
             factors = factors + (tl.load(weights + ((z * down.taps + r) * across.taps + s) * tap_pitch, live),)
         for row in tl.static_range(RUN):
@@ -121,6 +122,8 @@ class Depthwise(Task[Config]):
     """(1, filters, ...), channels last."""
     window: Window
     out: Epilogue
+    zero: int = 0
+    """Of an 8-bit input."""
 
     def check_limits(self) -> None:
         check_axes(self.window, self.x.shape[2:])
@@ -139,6 +142,9 @@ class Depthwise(Task[Config]):
         """The choices for 16 times fewer pixels to 16 times more."""
         programs = self._programs(target)
         return list(dict.fromkeys(_ranked(programs, 2 * target.sms * 2 ** (n / 4))[0] for n in range(-16, 17)))
+
+    def estimate(self, target: Target) -> float:
+        return 2 + self.flops / (1.2e5 * target.sms)
 
     def _runs(self) -> list[int]:
         window, output = self.window, (1, *self.window.output(self.x.shape[2:]))
@@ -173,6 +179,7 @@ class Depthwise(Task[Config]):
             "readable": Aligned(min(x.width * multiplier, self.w.width)),
             "tap_pitch": Aligned(self.w.width),
             "kilobytes": Size(self.w.storage.nbytes >> 10 if self.w.storage.kind == "constant" else 0),
+            "zero": Real(self.zero) if self.zero else 0.0,
             "MULTIPLIER": multiplier,
             "RUN": config.run,
             "UNROLL": across.taps if self.window.taps <= 27 else 1,

@@ -48,11 +48,17 @@ class Operand:
 @dataclass(frozen=True)
 class ConvProblem:
     operands: tuple[Operand, ...]
-    """Their products are summed."""
+    """Their products are summed, unless the epilogue takes them apart."""
     out: Epilogue
     groups: int
     element: Element
     flops: int
+    before: Epilogue | None = None
+    """What makes the one operand's pixels as they are loaded, in place of a launch that would store them."""
+
+    @property
+    def apart(self) -> bool:
+        return self.out.values > 1
 
     @property
     def pixels(self) -> int:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from weldnn.graph.elements import FP32, TF32, Element
+from weldnn.graph.elements import FP32, Element
 from weldnn.graph.window import Window
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
 from weldnn.kernels.common.tensor import Tensor
@@ -98,6 +98,10 @@ class Extents(NamedTuple):
     residuals: tuple[int, ...]
     """The bytes in an element of each operand of the epilogue that is as large as the result."""
     scatters: bool
+    sums: int
+    """How many it keeps apart for each result."""
+    made: bool
+    """Whether the pixels are worked out as they are loaded."""
     tma_sizes: tuple[int, ...]
     """Empty if TMA does not suit it."""
 
@@ -107,7 +111,9 @@ class Extents(NamedTuple):
         windows, channels, depths = zip(*[(x.window, x.channels, x.depth) for x in problem.operands], strict=True)
         residuals = [x.element.size for x in out.operands if isinstance(x, Tensor) and x.shape == out.frame.shape]
         common = problem.pixels, problem.width, problem.groups, problem.element
-        return cls(*common, windows, channels, depths, tuple(residuals), out.scatters, sizes)
+        return cls(
+            *common, windows, channels, depths, tuple(residuals), out.scatters, out.values, bool(problem.before), sizes
+        )
 
 
 def _shared_bytes(element: Element, config: ConvConfig) -> int:
@@ -130,7 +136,7 @@ def _programs(problem: Extents, config: ConvConfig) -> int:
 
 def _together(problem: Extents, config: ConvConfig, target: Target) -> int:
     """How many programs fit on one SM."""
-    registers = 32 * config.warps * 56 + config.rows * config.columns * (1.2 + 0.5 * config.early)
+    registers = 32 * config.warps * 56 + config.rows * config.columns * (0.2 + problem.sums + 0.5 * config.early)
     fitting = min(target.shared_memory // _shared_bytes(problem.element, config), int(65536 // registers))
     return config.persistent // target.sms or max(1, fitting)
 
@@ -138,7 +144,7 @@ def _together(problem: Extents, config: ConvConfig, target: Target) -> int:
 def _registers(problem: Extents, config: ConvConfig) -> float:
     """What a thread holds during the main loop, where the tensor cores take their operands from registers."""
     size, threads = problem.element.size, 32 * config.warps
-    sums = config.rows * config.columns / threads
+    sums = problem.sums * config.rows * config.columns / threads
     side = math.sqrt(32 * sums)  # Of a warp's part of the tile.
     fragments = 2 * side * config.depth * size / (4 * 32)
     copied = min(math.gcd(channels * size, 16) for channels in problem.channels)
@@ -149,27 +155,29 @@ def _registers(problem: Extents, config: ConvConfig) -> float:
 
 def _within_registers(problem: Extents, config: ConvConfig) -> ConvConfig | None:
     """The tile, or a leaner form of it, that should not spill."""
-    sums = 32 if problem.scatters else 64
+    sums = (32 if problem.scatters else 64) // problem.sums
     config = config._replace(warps=max(config.warps, config.rows * config.columns // (32 * sums)))
     if config.warps > 8:
         return None
-    depths = (depth for depth in (config.depth, config.depth // 2, config.depth // 4) if depth >= 16)
+    depths = (n for n in (config.depth, config.depth // 2, config.depth // 4) if n >= problem.element.least_depth)
     forms = (config._replace(depth=depth, early=early) for depth in depths for early in (config.early, False))
     return next((form for form in forms if _registers(problem, form) <= _REGISTERS), None)
 
 
-def _estimate(problem: Extents, config: ConvConfig, target: Target) -> float:
+def microseconds(problem: Extents, config: ConvConfig, target: Target) -> float:
     """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
     rows, area, steps = config.rows, config.rows * config.columns, _steps(problem, config)
     if config.box:  # A narrow part is bound by reading the filters again from shared memory.
         rows = sum(max(part.pixels, 32 + part.pixels // 2) for part in tma.parts_of(config.box))
     elif rows < 64 and target.tensor_cores:  # It takes the older, slower instructions.
         rows *= 7
-    passes = {FP32: 8, TF32: 2}.get(problem.element, 1) if target.tensor_cores else 40
+    passes = (8 if problem.element is FP32 else problem.element.size / 2) if target.tensor_cores else 40
     compute = rows * config.columns * config.depth * passes / 4.2e6
     load = (config.rows + config.columns) * config.depth * problem.element.size / (2.2e5 if config.box else 1.2e5)
+    if problem.made:  # A window's pixels are then loaded one number at a time.
+        compute += config.rows * config.depth / (3e4 if problem.windows[0].taps == 1 else 4e3)
     each = cdiv(_programs(problem, config), target.sms)
-    busy = each * (steps * math.hypot(compute, load) + area / 9900)
+    busy = each * (steps * math.hypot(compute, load) + area * min(problem.element.size, 2) / 19800)
     latency = (1.35 if config.persistent else 1.9) + steps * 0.1 / (config.stages - 1)
     merging = 2 + config.split_k * area / 2e4 if config.split_k > 1 else 0
     return busy + cdiv(each, _together(problem, config, target)) * latency + merging + 0.35 * bool(config.box)
@@ -179,6 +187,7 @@ def _fitted(problem: Extents, target: Target, tiles: Sequence[_Tile], deepest: i
     """The tiles cut down to the problem and the GPU. A step takes no more than `deepest`."""
     tallest = max(64, power_of_two(problem.pixels))
     fitting = _cut(problem.element, problem.width, max(problem.depths), deepest, target.shared_memory, *tiles)
+    fitting = [c for c in fitting if c.rows * c.columns <= 2048 * c.warps] if problem.sums > 1 else fitting
     return [config for config in fitting if config.rows <= tallest]
 
 
@@ -191,7 +200,7 @@ def _cut(element: Element, width: int, whole: int, deepest: int, shared: int, *t
         if warps > 8:
             continue
         columns = min(columns, max(16, power_of_two(width)))
-        depth = max(16, min(depth_bytes // element.size, power_of_two(deepest)))
+        depth = max(element.least_depth, min(depth_bytes // element.size, power_of_two(deepest)))
         early = rows * columns <= 2048 * warps or (whole <= 256 and rows * columns <= 4096 * warps)
         config = ConvConfig(rows, columns, depth, warps, min(stages, cdiv(whole, depth) + 1), early=early)
         while _shared_bytes(element, config) > shared and config.stages > 2:
@@ -202,7 +211,7 @@ def _cut(element: Element, width: int, whole: int, deepest: int, shared: int, *t
 
 
 def _splits(problem: Extents, config: ConvConfig, target: Target) -> list[ConvConfig]:
-    if (room := target.sms // _programs(problem, config)) < 2:
+    if (room := target.sms // _programs(problem, config)) < 2 or problem.sums > 1:
         return []
     room = min(room, _steps(problem, config) // 2, 16)
     return [config._replace(split_k=split_k) for split_k in {room, room // 2, room // 4} if split_k > 1]
@@ -289,10 +298,10 @@ def untuned(problem: Extents, target: Target) -> ConvConfig:
     if target.interpreted:
         depth = max(problem.depths)
         rows, columns, depth = (min(max(power_of_two(n), 16), 512) for n in (problem.pixels, problem.width, depth))
-        return ConvConfig(rows, columns, depth, 4, 1)
+        return ConvConfig(rows, columns, max(depth, problem.element.least_depth), 4, 1)
     # Near ties go to TMA, which the estimate underrates.
     return min(
-        _untuned_configs(problem, target), key=lambda c: (_estimate(problem, c, target) * (0.9 if c.box else 1), c)
+        _untuned_configs(problem, target), key=lambda c: (microseconds(problem, c, target) * (0.9 if c.box else 1), c)
     )
 
 
@@ -304,7 +313,7 @@ def usual(problem: Extents, target: Target) -> list[ConvConfig]:
 
 def candidates(problem: Extents, target: Target) -> list[ConvConfig]:
     def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
-        return sorted(set(configs), key=lambda config: (_estimate(problem, config, target), config))
+        return sorted(set(configs), key=lambda config: (microseconds(problem, config, target), config))
 
     pointers = ranked(list(_pointer_configs(problem, target, _TILES)))
     boxes = list(_tma_configs(problem, target, _TMA_TILES, _box))

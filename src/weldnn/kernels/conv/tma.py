@@ -20,13 +20,13 @@ import triton.language as tl
 
 from weldnn.graph.elements import FP32
 from weldnn.graph.window import Window
-from weldnn.kernels.common.access import fetch, finish
+from weldnn.kernels.common.access import fetch, oriented
 from weldnn.kernels.common.call import Aligned, Call, Size, TensorMap, cdiv
-from weldnn.kernels.common.intrinsics import BACKWARDS, dot, prefetch, release, wait
+from weldnn.kernels.common.intrinsics import BACKWARDS, dot, no_sums, prefetch, release, wait
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.window import shifts
 from weldnn.kernels.conv.problem import ConvConfig, ConvProblem, Operand
-from weldnn.kernels.conv.split_k import share, split_k_of, store_partial, sum_partials
+from weldnn.kernels.conv.split_k import complete, share, split_k_of
 
 _LONGEST_SIDE, _LONGEST_STEP = 256, 8
 """The engine's limits on a box, counting the pixels that it skips."""
@@ -105,9 +105,9 @@ def _accumulate(
 
 
 @triton.jit
-def _place(part: tl.tuple, origin: tl.tuple, sizes: tl.tuple) -> tl.tuple:
+def _place(part: tl.tuple, origin: tl.tuple, sizes: tl.tuple, SWAP_AB: tl.constexpr) -> tl.tuple:
     """A part's corner, and its pixels with their mask."""
-    within = tl.arange(0, part.pixels)[:, None]
+    within = oriented(tl.arange(0, part.pixels), SWAP_AB)
     m, rows, pitch = within * 0, within >= 0, 1
     corner: tl.tuple = ()
     for i in tl.static_range(len(sizes) - 1, -1, -1):
@@ -116,26 +116,6 @@ def _place(part: tl.tuple, origin: tl.tuple, sizes: tl.tuple) -> tl.tuple:
         m, rows = m + at * pitch, rows & (at < sizes[i])
         within, pitch = within // part.box[i], pitch * sizes[i]
     return corner, m, rows
-
-
-@triton.jit
-def _complete(
-    total: tl.tensor,
-    cells: tl.tuple,
-    c: tl.tensor,
-    columns: tl.tensor,
-    out: tl.tuple,
-    tile: tl.tensor,
-    split_k: tl.tuple,
-) -> None:
-    """`cells` has a part's pixels, their mask and, if they were loaded early, the epilogue's operands."""
-    m, rows, last = cells[0], cells[1], True
-    if split_k is not None:
-        last, sums = store_partial(split_k, tile, total, rows)
-    if last:
-        if split_k is not None:
-            total = sum_partials(split_k, sums, rows)
-        finish(out, (total,), cells[2] if len(cells) > 2 else fetch(out, m, c, rows, columns), m, c, rows, columns)
 
 
 @triton.jit
@@ -148,6 +128,7 @@ def _tile(
     split_k: tl.tuple,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    APART: tl.constexpr,
     EARLY: tl.constexpr,
     SWAP_AB: tl.constexpr,
     ELEMENT: tl.constexpr,
@@ -155,7 +136,7 @@ def _tile(
     index = tl.where((schedule & BACKWARDS) != 0, tiling.tiles - 1 - index, index) & 0x7FFFFFFF
     across = (tiling.width + BN - 1) // BN
     n, rest = index % across * BN, index // across
-    c = (n + tl.arange(0, BN))[None, :]
+    c = oriented(n + tl.arange(0, BN), not SWAP_AB)
     columns = c < tiling.width
     origin: tl.tuple = ()
     for i in tl.static_range(len(tiling.box) - 1, -1, -1):
@@ -164,21 +145,29 @@ def _tile(
         rest = rest // along
     corners: tl.tuple = ()
     cells: tl.tuple = ()
-    totals: tl.tuple = ()
+    zeros: tl.tuple = ()
     for j in tl.static_range(len(tiling.parts)):
-        placed = _place(tiling.parts[j], origin, tiling.sizes)
+        placed = _place(tiling.parts[j], origin, tiling.sizes, SWAP_AB)
         corners = corners + (placed[0],)
         if EARLY:
             cells = cells + ((placed[1], placed[2], fetch(out, placed[1], c, placed[2], columns)),)
         else:
             cells = cells + ((placed[1], placed[2]),)
-        totals = totals + (
-            tl.zeros((BN, tiling.parts[j].pixels) if SWAP_AB else (tiling.parts[j].pixels, BN), tl.float32),
-        )
+        if SWAP_AB:
+            zeros = zeros + (no_sums(BN, tiling.parts[j].pixels, ELEMENT),)
+        else:
+            zeros = zeros + (no_sums(tiling.parts[j].pixels, BN, ELEMENT),)
+    totals = zeros
+    results: tl.tuple = ()
     for i in tl.static_range(len(sources)):
-        totals = _accumulate(totals, sources[i], corners, n, split_k, BK, SWAP_AB, ELEMENT)
+        totals = _accumulate(zeros if APART else totals, sources[i], corners, n, split_k, BK, SWAP_AB, ELEMENT)
+        if i == len(sources) - 1 or APART:
+            results = results + (totals,)
     for j in tl.static_range(len(tiling.parts)):
-        _complete(totals[j].T if SWAP_AB else totals[j], cells[j], c, columns, out, index, split_k)
+        values: tl.tuple = ()
+        for i in tl.static_range(len(results)):
+            values = values + (results[i][j],)
+        complete(values, cells[j], c, columns, out, index, split_k)
 
 
 @triton.jit
@@ -191,6 +180,7 @@ def conv_tma(
     BN: tl.constexpr,
     BK: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    APART: tl.constexpr,
     EARLY: tl.constexpr,
     SWAP_AB: tl.constexpr,
     ELEMENT: tl.constexpr,
@@ -200,9 +190,9 @@ def conv_tma(
     wait(schedule)
     if PERSISTENT:
         for index in tl.range(tl.program_id(0), tiling.tiles, PERSISTENT, flatten=True):
-            _tile(index, schedule, sources, out, tiling, None, BN, BK, EARLY, SWAP_AB, ELEMENT)
+            _tile(index, schedule, sources, out, tiling, None, BN, BK, APART, EARLY, SWAP_AB, ELEMENT)
     else:
-        _tile(tl.program_id(0), schedule, sources, out, tiling, split_k, BN, BK, EARLY, SWAP_AB, ELEMENT)
+        _tile(tl.program_id(0), schedule, sources, out, tiling, split_k, BN, BK, APART, EARLY, SWAP_AB, ELEMENT)
     release(schedule)
 
 
@@ -239,7 +229,8 @@ def suits(problem: ConvProblem) -> bool:
 
     tensors = [*problem.out.tensors, *(tensor for operand in problem.operands for tensor in (operand.x, operand.w))]
     small = all(tensor.storage.nbytes < 1 << 31 for tensor in tensors)
-    return problem.groups == 1 and problem.element is not FP32 and small and all(map(operand_suits, problem.operands))
+    plain = problem.groups == 1 and problem.element is not FP32 and not problem.before
+    return plain and small and all(map(operand_suits, problem.operands))
 
 
 def sizes(problem: ConvProblem) -> tuple[int, ...]:
@@ -282,13 +273,14 @@ def call(problem: ConvProblem, config: ConvConfig) -> Call:
     tiles = math.prod(map(cdiv, extents, config.box)) * cdiv(problem.width, config.columns)
     assert config.split_k == 1 or (len(parts) == 1 and not config.persistent)
     arguments = {
-        "split_k": split_k_of(config, tiles),
+        "split_k": split_k_of(config, tiles, problem.element),
         "sources": tuple(_source(operand, config, problem.pixels) for operand in problem.operands),
         "out": problem.out,
         "tiling": Tiling(tuple(map(Size, extents)), config.box, parts, Size(tiles), Aligned(problem.width)),
         "BN": config.columns,
         "BK": config.depth,
         "PERSISTENT": config.persistent,
+        "APART": problem.apart,
         "EARLY": config.early,
         "SWAP_AB": config.swap_ab or len(config.box) > 1,
         "ELEMENT": problem.element,

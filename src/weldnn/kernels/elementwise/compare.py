@@ -22,7 +22,9 @@ def compare(
     difference, size = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(index * BLOCK, count, tl.num_programs(0) * BLOCK):
         at = start + tl.arange(0, BLOCK)
-        x, y = widen(tl.load(a + at, at < count, 0)), widen(tl.load(b + at, at < count, 0))
+        x, y = widen(tl.load(a + at, at < count, 0.0)), widen(tl.load(b + at, at < count, 0.0))
+        if x.dtype == tl.int8:
+            x, y = x.to(tl.int32), y.to(tl.int32)
         apart = tl.abs((x - y).to(tl.float32))
         apart = tl.where((x == y) | ((x != x) & (y != y)), 0.0, tl.where(apart == apart, apart, float("inf")))
         difference = tl.maximum(difference, apart)

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from weldnn.graph.elements import Element
-from weldnn.kernels.common.access import Epilogue, Reader, read, store, tile
+from weldnn.kernels.common.access import Epilogue, Reader, filled, read, store, tile
 from weldnn.kernels.common.call import Aligned, Call, Target, Task, cdiv, power_of_two
-from weldnn.kernels.common.intrinsics import begin, dot, narrow, release, widen
+from weldnn.kernels.common.intrinsics import begin, dot, narrow, no_sums, release, widen
 
 
 class Config(NamedTuple):
@@ -41,14 +41,14 @@ def matmul(
     matrix = index // tiles
     m, c, rows, columns = tile(index % tiles, height, width, BM, BN)
     m += matrix * height
-    total = tl.zeros((BM, BN), tl.float32)
+    total = filled(a[1], 0, BM, BN) if BK == 1 else no_sums(BM, BN, ELEMENT)
     for first in range(0, depth, BK):
         k = first + tl.arange(0, BK).to(index.dtype)
         left = read(a, m, k[None, :], rows, k[None, :] < depth)
         right = read(b, matrix * depth + k[:, None], c, k[:, None] < depth, columns)
         if CONVERT:
             left, right = narrow(widen(left), ELEMENT), narrow(widen(right), ELEMENT)
-        total = dot(left, right, total, ELEMENT)
+        total = total + left * right if BK == 1 else dot(left, right, total, ELEMENT)
     release(schedule)
     store(out, (total,), m, c, rows, columns)
 
@@ -59,6 +59,8 @@ class MatrixProduct(Task[Config]):
     b: Reader
     out: Epilogue
     element: Element
+    on_tensor_cores: bool = True
+    """They take no integers but int8 with sums in int32. Others are multiplied one step of the depth at a time."""
 
     @property
     def _sizes(self) -> tuple[int, int, int]:
@@ -78,6 +80,7 @@ class MatrixProduct(Task[Config]):
             rows, columns, depth = (
                 min(max(power_of_two(n), 16), limit) for n, limit in zip(self._sizes, most, strict=True)
             )
+            depth = max(depth, self.element.least_depth) if self.on_tensor_cores else 1
             configs.append(Config(rows, columns, depth, warps if rows * columns > 8192 else 4))
         return sorted(dict.fromkeys(configs), key=lambda config: -min(self._programs(config), 2 * target.sms))
 

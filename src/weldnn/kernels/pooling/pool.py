@@ -10,8 +10,8 @@ import triton.language as tl
 from weldnn.graph.ops.pool import AveragePool, MaxPool, lowest
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, filled, store, tile
-from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task
-from weldnn.kernels.common.intrinsics import begin, widen
+from weldnn.kernels.common.call import Aligned, Call, Real, Size, Target, Task
+from weldnn.kernels.common.intrinsics import begin, load_numbers, widen
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.tiles import Tile, tiled, tiles
 from weldnn.kernels.common.window import check_axes, origins, shifts, window_axes
@@ -30,6 +30,7 @@ def pool(
     plane: int,
     height: int,
     width: int,
+    zero: float,
     KIND: tl.constexpr,
     LOWEST: tl.constexpr,
     TAPS: tl.constexpr,
@@ -40,7 +41,8 @@ def pool(
     m, c, rows, columns = tile(begin(schedule), height, width, BM, BN)
     n, starts = origins(m, axes)
     start = x + n * picture + c
-    result = filled(x, LOWEST, BM, BN)
+    MEAN: tl.constexpr = KIND == "mean" or KIND == "padded mean"
+    result = tl.zeros((BM, BN), tl.float32) if MEAN else filled(x, LOWEST, BM, BN)
     where = tl.full((BM, BN), -1, m.dtype)
     count = m * 0
     for tap in tl.range(TAPS, loop_unroll_factor=TAPS if TAPS <= 27 else 4):
@@ -52,7 +54,8 @@ def pool(
             counted &= at < ends[i]
             offset += at * axes[i].pitch
             position = position * axes[i].size + at
-        value = widen(tl.load(start + offset, inside & (c < readable), 0))
+        live = inside & (c < readable)
+        value = load_numbers(start + offset, live, zero) if MEAN else widen(tl.load(start + offset, live, 0.0))
         if KIND == "max":
             result = scalar.max(result, tl.where(inside, value, result))
         elif KIND == "plane" or KIND == "flat":
@@ -77,6 +80,8 @@ class Pooling(Task[Tile]):
     op: MaxPool | AveragePool
     x: Tensor
     out: Epilogue
+    zero: int = 0
+    """Of an 8-bit input that is averaged."""
 
     def check_limits(self) -> None:
         check_axes(self.op.window, self.x.shape[2:])
@@ -103,6 +108,7 @@ class Pooling(Task[Tile]):
             channels=Size(x.shape[1]),
             readable=Aligned(x.width),
             plane=Size(math.prod(x.shape[2:])),
+            zero=Real(self.zero) if self.zero else 0.0,
             KIND=kind,
             LOWEST=start,
             TAPS=op.window.taps,
