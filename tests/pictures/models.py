@@ -101,3 +101,16 @@ def write_video(path, colours, size=(48, 64), times=None, codec="h264", rotation
             frame.pts = times[index] if times else index
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+
+
+def giving(size, metadata=None, tail=None, **arrays):
+    """Gives these arrays whatever it sees. `tail` makes its outputs from the builder and those."""
+    b = Builder()
+    zero = b.reduce(b.input("images", (1, 3, *np.resize(size, 2))), "mean", keepdims=False) * 0
+    outputs = {
+        name: b.cast(zero + np.float32(x), np.int64 if np.asarray(x).dtype.kind == "i" else np.float32)
+        for name, x in arrays.items()
+    }
+    return b.build(
+        tail(b, **outputs) if tail else outputs, {key: str(value) for key, value in (metadata or {}).items()}
+    )

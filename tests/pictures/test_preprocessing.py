@@ -1,5 +1,7 @@
 """The network's input is what OpenCV or Pillow would have made."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -16,8 +18,10 @@ MEAN, STD = (104, 117, 123), (58, 57, 56)
 class Inputs(Pipeline):
     """Gives what the model gets."""
 
-    def __init__(self, device, shape=(None, 3, 16, 24), dtype=np.float32, batch=1, decoder="auto", **settings):
-        model = Model(identity(shape, dtype), None, None, None)
+    def __init__(
+        self, device, shape=(None, 3, 16, 24), dtype=np.float32, batch=1, decoder="auto", metadata=None, **settings
+    ):
+        model = Model(replace(identity(shape, dtype), metadata=metadata or {}), None, None, None)
         super().__init__(
             model, model.graph, Preprocessing(**settings), Preprocessing(std=1), batch, decoder, device=device
         )
@@ -71,6 +75,59 @@ def test_antialiasing_is_pillows(device):
     planes = [Image.fromarray(picture[..., i].astype(np.float32)).resize((40, 20), Image.BILINEAR) for i in range(3)]
     with Inputs(device, fit="crop", crop=0.8, antialias=True) as inputs:
         assert_planes(inputs(picture), np.dstack(planes)[2:18, 8:32])
+
+
+@pytest.mark.parametrize("size", [(50, 100), (7, 9)])
+def test_the_cubic_filter_is_pillows(device, size):
+    picture = noise(*size, 3)
+    planes = [Image.fromarray(picture[..., i].astype(np.float32)).resize((24, 16), Image.BICUBIC) for i in range(3)]
+    with Inputs(device, antialias=True, cubic=True) as inputs:
+        assert_planes(inputs(picture), np.dstack(planes).clip(0, 255))
+
+
+def test_ultralytics_models_get_opencvs_very_bytes(device):
+    cv2, pictures = pytest.importorskip("cv2"), [noise(*size, 3) for size in ((37, 53), (32, 48), (5, 7), (999, 1501))]
+    with Inputs(device, fit="stretch", batch=4, metadata={"task": "detect"}) as inputs:
+        for picture, x in zip(pictures, inputs(pictures), strict=True):
+            assert_planes(x, cv2.resize(picture, (24, 16)), 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "mean", "std"),
+    [
+        (
+            {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+            (123.675, 116.28, 103.53),
+            (58.395, 57.12, 57.375),
+        ),
+        ({"mean": 0.5, "std": 1}, 127.5, 255),
+        ({"mean": 0, "std": 0.5}, 0, 127.5),
+        ({"mean": 0, "std": 1}, 0, 1),
+    ],
+)
+def test_fractions_are_of_pixels_from_0_to_1(given, mean, std):
+    picture = noise(16, 24, 3)
+    with Inputs("cpu", **given) as inputs:
+        assert_planes(inputs(picture), (picture - np.array(mean)) / std, 1e-4)
+
+
+@pytest.mark.parametrize("given", [{"mean": MEAN, "std": 0.017}, {"mean": 0.5, "std": 58}])
+def test_a_mean_and_a_deviation_on_different_scales_are_refused(given):
+    with pytest.raises(InputError, match="different scales"):
+        Inputs("cpu", **given)
+
+
+@pytest.mark.parametrize("metadata", [None, {"task": "detect"}])
+def test_only_the_rows_that_are_read_go_up(gpu, metadata, monkeypatch):
+    from weldnn.pictures import placing
+
+    pictures, sent, upload = [noise(48, 50, 3), noise(64, 9, 3)[..., ::-1], noise(96, 30, 3)[::-1]], [], placing.upload
+    monkeypatch.setattr(placing, "upload", lambda array, *more: sent.append(array.nbytes) or upload(array, *more))
+    with Inputs(gpu, fit="stretch", batch=4, metadata=metadata) as inputs:
+        found = inputs(pictures)
+    with Inputs("cpu", fit="stretch", metadata=metadata) as inputs:
+        np.testing.assert_allclose(found, inputs(pictures), atol=2e-3)
+    assert sent[:3] == [16 * 50 * 3, 32 * 9 * 3, 96 * 30 * 3]
 
 
 def test_a_grey_model_gets_the_luma(device):

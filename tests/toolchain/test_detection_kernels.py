@@ -6,6 +6,7 @@ import pytest
 from weldnn.compiler import planner
 from weldnn.graph.builder import Builder
 from weldnn.graph.ops.detection import Suppress, TopK
+from weldnn.graph.ops.heads import Paste
 from weldnn.graph.ops.index import Gather, TruePositions
 from weldnn.graph.ops.regions import CropAndResize, RoiAlign, RoiPool
 from weldnn.graph.options import Options
@@ -27,6 +28,8 @@ def detection_graph():
         "aligned": b.apply(RoiAlign((2, 2)), maps, b.input("rois", (3, 5))),
         "resized": b.apply(CropAndResize((2, 2)), maps, b.input("detections", (3, 7))),
     }
+    pasted = b.input("logits", (2, 9, 9)), b.input("places", (3, 6), np.int64), b.input("frames", (3, 4))
+    outputs |= {"masks": b.apply(Paste(1 << 14, 0.0), *pasted), "enlarged": b.apply(Paste(1 << 14), *pasted)}
     graph = b.build(outputs)
     return specialize(graph, {name: spec.declared for name, spec in graph.specs.items()})
 
@@ -37,7 +40,7 @@ def test_detection_kernels_compile(arch):
     lowered = planner.lower(detection_graph(), Options(), target)
     kernels = {launch.kernel for launch in planner.assemble(lowered, planner.untuned(lowered, target)).plan.launches}
     names = {"sort_runs", "merge_runs", "gather", "suppress", "roi_pool", "crop_and_resize"}
-    names |= {"tally", "compact", "roi_align"}
+    names |= {"tally", "compact", "roi_align", "paste"}
     assert {kernel.name for kernel in kernels} >= names
     for kernel in kernels:
         if kernel.name in names:

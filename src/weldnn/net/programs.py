@@ -99,17 +99,17 @@ class Programs:
         run = run or (lambda program, given: program.run(given))
         if not (entry := self.find(feeds)).stage:
             return run(entry.program, feeds)
-        results = self.run_stages(entry, feeds, lambda program, given, last: run(program, given), stack_on_host)
+        results = self.run_stages(entry, feeds, lambda program, given, stage: run(program, given), stack_on_host)
         return {name: array if shape is None else trimmed(array, shape) for name, (array, shape) in results.items()}
 
     def run_stages(
-        self, entry: Entry, feeds: Mapping[str, Any], run: Callable[[Any, Any, bool], Any], stack: Callable[..., Any]
+        self, entry: Entry, feeds: Mapping[str, Any], run: Callable[[Any, Any, Stage], Any], stack: Callable[..., Any]
     ) -> dict[str, tuple[Any, Shape | None]]:
-        """`run` takes a program, its inputs, and whether it is the last."""
+        """`run` takes a program, its inputs, and its stage."""
         store = Store(dict(feeds))
         while True:
             stage: Any = entry.stage
-            results = run(entry.program, stage.feeds(store), not stage.then) if entry.program else {}
+            results = run(entry.program, stage.feeds(store), stage) if entry.program else {}
             if not stage.then:
                 return stage.outputs(store, results)
             entry = self._next(stage, stage.advance(store, results, stack), feeds)

@@ -21,7 +21,7 @@ from weldnn.runtime.arrays import DEFAULT_STREAM, Borrower, GpuArray, OwnArray, 
 from weldnn.runtime.gpu import check
 from weldnn.runtime.memory import Allocation
 from weldnn.runtime.pipeline import SLOTS, Feed, Job, Pipeline
-from weldnn.stages.stage import FOR_HOST
+from weldnn.stages.stage import FOR_HOST, Stage
 
 _MOST_CONVERTERS = 8
 
@@ -125,11 +125,14 @@ class RunQueue:
         def on_host(x: Feed) -> Any:
             return pipeline.deliver(x, None) if isinstance(x, GpuArray) else x
 
-        def run(program: Any, given: dict[str, Feed], last: bool) -> dict[str, Any]:
+        def run(program: Any, given: dict[str, Feed], stage: Stage) -> dict[str, Any]:
             if isinstance(program, HostProgram):
                 return program.run({name: on_host(given[name]) for name in program.graph.inputs})
             staying = [name for name in program.output_names if name not in FOR_HOST]
-            return pipeline.submit(program, given, {}, staying, for_caller=last and on_gpu).wait()
+            if not stage.then and not on_gpu:  # What needs no trimming comes down at once, through pinned memory.
+                staying = [name for name in staying if name in stage.shapes or name in out]
+            results = pipeline.submit(program, given, {}, staying, for_caller=not stage.then and on_gpu).wait()
+            return {name: results[name] for name in program.output_names}
 
         def stack(items: list[Feed], shape: Shape) -> Feed:
             if all(isinstance(item, GpuArray) for item in items):
@@ -140,7 +143,8 @@ class RunQueue:
         found = self._programs.run_stages(entry, feeds, run, stack)
         results = {name: x if shape is None else replace(x, shape=shape) for name, (x, shape) in found.items()}
         signature.check_out(out, results)
-        return {n: x if on_gpu and n not in out else pipeline.deliver(x, out.get(n)) for n, x in results.items()}
+        there = {n for n, x in results.items() if n not in out and (on_gpu or isinstance(x, np.ndarray))}
+        return {n: x if n in there else pipeline.deliver(x, out.get(n)) for n, x in results.items()}
 
     def _run_apart(
         self, feeds: dict[str, Feed], out: dict[str, Any], on_gpu: bool, work: int, count: int, batched: list[str]

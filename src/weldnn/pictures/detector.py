@@ -199,7 +199,7 @@ def _regions(b: Tracer, head: Head, table: Value, rows: Value) -> Value:
 def _room_for_masks(head: Head, b: Tracer, table: Value, size: Shape, rows: Value) -> Value:
     most = b.reduce(b.reduce(b.slice(rows, 2, KEPT, KEPT + 1), "sum", [1]), "max")
     words = b.reduce(b.cast(elements(b, _regions(b, head, table, rows), bits=True), FLOAT32), "sum")
-    return b.concat([enough(b, most, _MASKS), enough(b, words, LENGTHS)], 0)
+    return b.concat([enough(b, most - 0.5, _MASKS), enough(b, words, LENGTHS)], 0)
 
 
 def _masks(

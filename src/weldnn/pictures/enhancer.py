@@ -15,7 +15,7 @@ from weldnn.graph.ops.preprocessing import COLUMNS, SHOWN, SPANS, Preprocessing,
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, INT64, Array, Shape
 from weldnn.net.network import overlapped
-from weldnn.pictures.evidence import Evidence, gives_probabilities, last_steps
+from weldnn.pictures.evidence import Evidence, adds_input, gives_probabilities, last_steps
 from weldnn.pictures.labelling import map_shape
 from weldnn.pictures.model import Model
 from weldnn.pictures.pipeline import Ending, Pipeline, opened
@@ -71,7 +71,7 @@ class Enhancer(Pipeline[Array]):
         **options: Any,
     ) -> None:
         source = opened(model, weights, preprocessing, options, tiles=True)
-        shape = map_shape(source, output := source.only_output("a picture"))
+        shape = map_shape(source, source.only_output("a picture"))
         if not shape or shape.channels not in (1, 3) or min(np.divide(shape.size, source.size)) <= 0.5:
             raise ModelError(f"the output {source.describe_outputs()} is not a picture as large as the input")
         given = preprocessing or Preprocessing()
@@ -83,8 +83,8 @@ class Enhancer(Pipeline[Array]):
             raise InputError(
                 f"margin must be a whole number from 0 to {most}, for tiles of {source.size}, not {margin!r}"
             )
-        scales, axes = np.rint(np.divide(shape.size, source.size)).astype(int).tolist(), []
-        multiple = _multiple(source, shape.channels_last, output.shape, scales)
+        scales, axes = _scales(source, np.array(shape.size), shape.channels_last), []
+        multiple = _multiple(source, np.array(shape.size), shape.channels_last, scales)
         for tile, scale, length in zip(source.size, scales, shape.size, strict=True):
             axes.append(axis := _Axis(tile, scale, length - tile * scale, int(margin), multiple or tile))
             if -axis.excess > 2 * margin * scale:
@@ -109,10 +109,11 @@ class Enhancer(Pipeline[Array]):
             return Evidence.METADATA
         if shape.channels < model.channels:
             return Evidence.POSSIBLE
-        if scale > 1.5 or model.named("reconstruction|restored|denoised") or Map("tanh") in last_steps(output):
+        steps = last_steps(output)
+        if scale > 1.5 or model.named("reconstruction|restored|denoised") or Map("tanh") in steps or adds_input(output):
             return Evidence.STEPS
         if gives_probabilities(output):  # A sigmoid ends masks and pictures alike.
-            return Evidence.STEPS if Map("sigmoid") in last_steps(output) else Evidence.POSSIBLE
+            return Evidence.STEPS if Map("sigmoid") in steps else Evidence.POSSIBLE
         return Evidence.SHAPES
 
     def _results(self, outputs: dict[str, Array], table: Array) -> list[Array]:
@@ -129,12 +130,25 @@ def _tile_for(axes: list[_Axis], picture: Shape) -> Any:
     return tuple(min(axis.tile, -(-n // axis.multiple) * axis.multiple) for axis, n in zip(axes, picture, strict=True))
 
 
-def _multiple(model: Model, channels_last: bool, shape: Shape, scales: list[int]) -> int:
+def _growth(model: Model, given: Array, channels_last: bool, step: int) -> Array | None:
+    """How much larger the output is for an input that is so much larger, if the model takes that."""
+    shapes = model.shapes_at(1, tuple(n + step for n in model.size))
+    return (shapes[0][1:3] if channels_last else shapes[0][-2:]) - given if shapes else None
+
+
+def _scales(model: Model, given: Array, channels_last: bool) -> list[int]:
+    """A model may cut off a border, so two sizes show more than one."""
+    growth = _growth(model, given, channels_last, _MULTIPLES[-1])
+    scales = given / model.size if growth is None or not growth.all() else growth / _MULTIPLES[-1]
+    if (np.abs(scales - np.rint(scales)) > 0.1).any():
+        raise ModelError(f"the model enlarges by {scales[0]:.3g}, and tiles need a whole factor; give --task raw")
+    return np.rint(scales).astype(int).tolist()  # type: ignore[no-any-return]
+
+
+def _multiple(model: Model, given: Array, channels_last: bool, scales: list[int]) -> int:
     """The least step in which the model's size can change, or 0 if it is fixed."""
-    first = 1 if channels_last else len(shape) - 2
     for step in _MULTIPLES * model.free:
-        smaller = np.subtract(shape, np.pad(np.multiply(scales, step), (first, len(shape) - first - 2)))
-        if step < min(model.size) and model.shapes_at(1, tuple(n - step for n in model.size)) == [tuple(smaller)]:
+        if np.array_equal(_growth(model, given, channels_last, step), np.multiply(scales, step)):  # type: ignore[arg-type]
             return step
     return 0
 

@@ -51,6 +51,16 @@ def last_steps(value: Value) -> list[Op]:
     return list(nodes.values())
 
 
+def adds_input(value: Value) -> bool:
+    """Whether it is the model's input with something added or taken away, and perhaps clipped."""
+    if not (node := origin(value).node):
+        return False
+    free = [x for x in node.inputs if not x.constant]
+    if node.op in (Map("min"), Map("max")) and len(free) == 1:
+        return adds_input(free[0])
+    return node.op in (Map("add"), Map("sub")) and len(free) == 2 and any(not origin(x).node for x in free)
+
+
 def parts(value: Value, axis: int) -> list[tuple[int, Value]]:
     """The values that were joined along an axis to make this one, each with its length there."""
     node = value.node

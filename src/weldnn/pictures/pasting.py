@@ -44,7 +44,7 @@ class Placement(NamedTuple):
 
 def enough(b: Tracer, needed: Value, lengths: Sequence[int]) -> Value:
     """The position of the first of these lengths that is enough, with room for float32's rounding."""
-    short = b.reshape(needed, (1,)) > np.array(lengths[:-1], FLOAT32) * (1 - 1e-4 * (lengths is LENGTHS))
+    short = b.reshape(needed, (1,)) > np.array(lengths[:-1], FLOAT32) * 0.9999
     return b.reduce(b.cast(short, FLOAT32), "sum", [0])
 
 

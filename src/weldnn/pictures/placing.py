@@ -12,10 +12,10 @@ from cuda.bindings import driver as cu
 
 from weldnn.errors import DeviceError, InputError
 from weldnn.graph.ops.preprocessing import COLUMNS
-from weldnn.graph.types import INT64, Array
+from weldnn.graph.types import INT64, Array, Shape
 from weldnn.pictures.jpeg import Jpeg, places_of
 from weldnn.pictures.pixels import pixels
-from weldnn.pictures.sources import CORES, GpuFrame, GpuPictures, Item
+from weldnn.pictures.sources import CORES, GpuFrame, GpuPictures, Item, SampledRows
 from weldnn.pictures.views import EXIF_TURNS, NOTHING, Placed, View, views_of
 from weldnn.plan.plan import aligned
 from weldnn.runtime.arrays import DEFAULT_STREAM, Borrower, OwnArray
@@ -82,7 +82,9 @@ class Placer:
         decoder = self.start_decoder() if jpegs else None
         borrowed = {i: self._borrowed(item) for i, item in enumerate(items) if type(item) is GpuPictures}
         # What comes through the host lies first, at the same offsets on both sides.
-        on_host = [index for index, item in enumerate(items) if isinstance(item, np.ndarray)] + jpegs * (not decoder)
+        on_host = [index for index, item in enumerate(items) if isinstance(item, np.ndarray | SampledRows)] + jpegs * (
+            not decoder
+        )
         offsets, end = {}, aligned(rows * COLUMNS * INT64.itemsize)
         for index in on_host:
             offsets[index], end = end, end + aligned(items[index].nbytes)
@@ -115,8 +117,15 @@ class Placer:
                 start, nbytes, described, _ = borrowed[index]
                 copy_on_gpu(address, start, nbytes, stream.handle)
                 views += views_of(address + described.address - start, described.shape, described.strides)
+            elif type(item) is SampledRows:
+                start, (runs, each, width, _), (run, _, *steps) = self._uploaded(
+                    item.rows, pinned, offsets[index], address
+                )
+                views.append(
+                    View.of(start, runs * each, width, run // each, *steps)._replace(shown=(item.height, width))
+                )
             else:
-                views += self._uploaded(item, pinned, offsets[index], address)
+                views += views_of(*self._uploaded(item, pinned, offsets[index], address))
         if any(type(item) is GpuFrame for item in items):
             self._borrower.follow(DEFAULT_STREAM, int(stream.handle))
         upload(table := table_of(views), pinned, 0, block.address, stream)
@@ -135,13 +144,16 @@ class Placer:
             self._pools[pinned] = size, Pool[Any](make)
         return self._pools[pinned][1].lend()
 
-    def _uploaded(self, array: Array, pinned: Pinned, offset: int, address: int) -> list[View]:
-        """It goes as it lies, so a view with its channels reversed or its axes turned costs no more."""
+    def _uploaded(self, array: Array, pinned: Pinned, offset: int, address: int) -> tuple[int, Shape, Shape]:
+        """It goes as it lies, so a view with its channels reversed or its axes turned costs no more.
+
+        Gives its address, shape and strides there.
+        """
         order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         forwards = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)
         upload(lying := array[forwards].transpose(order), pinned, offset, address, self._stream)
         copy = np.ndarray(lying.shape, np.uint8, pinned.bytes, offset).transpose(np.argsort(order))[forwards]
-        return views_of(address + copy.ctypes.data - pinned.address - offset, copy.shape, copy.strides)
+        return address + copy.ctypes.data - pinned.address - offset, copy.shape, copy.strides
 
     def _decode_on_host(self, jpegs: dict[int, tuple[Jpeg, int]], pinned: Pinned, block: Allocation) -> set[int]:
         """Straight into pinned memory. Gives those that the decoder finds fault with."""

@@ -13,7 +13,7 @@ from weldnn.graph.ops.preprocessing import SHOWN, SPANS, Preprocessing, spans
 from weldnn.graph.types import BOOL, Array, Shape
 from weldnn.net.network import Net, start
 from weldnn.pictures.jpeg import Jpeg
-from weldnn.pictures.sources import CORES, GpuPictures, Item, count_of, items_of
+from weldnn.pictures.sources import CORES, GpuPictures, Item, count_of, items_of, sampled
 from weldnn.pictures.stated import Sizing
 from weldnn.pictures.views import NOTHING, Placed, View, table_of, views_of
 
@@ -87,6 +87,11 @@ class Runner:
             count += (self.batch if steady else min(self.batch, 1 << (left - 1).bit_length())) - left if self.gpu else 0
         table = functools.partial(table_of, rows=count, spans=self._spans)
         if self._placer:
+            if not (self._settings.antialias or self._settings.cubic or self.tiled):
+                items = [
+                    sampled(x, self._spans(x.shape[:2])[1]) if type(x) is np.ndarray and x.ndim == 3 else x
+                    for x in items
+                ]
             return self._placer.place(items, table, count)
         views, faults = list[View](), dict[int, InputError]()
         for item in items:

@@ -41,6 +41,27 @@ class GpuFrame(NamedTuple):
         return self.view.size[0] * self.view.size[1] * 3 // 2
 
 
+class SampledRows(NamedTuple):
+    """Of a picture on the host, only the rows that resizing reads: (the input's rows, one or two, width, 3)."""
+
+    rows: Array
+    height: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+
+def sampled(picture: Array, length: int) -> Array | SampledRows:
+    """Shrinking to a third or less by a whole factor, a plain bilinear filter reads the middle one or two of each so
+    many rows. The others need not go up, and are most of a 1080p or 4K frame."""
+    factor, left = divmod(len(picture), length)
+    if left or factor < 3 or picture.strides[0] < max(map(abs, picture.strides)):
+        return picture
+    runs = picture.reshape(length, factor, *picture.shape[1:])
+    return SampledRows(runs[:, (factor - 1) // 2 : factor // 2 + 1], len(picture))
+
+
 Item = Array | Jpeg | GpuPictures | GpuFrame | InputError
 """An array is (height, width, 3), or several of those. An error stands for a picture that could not be read."""
 

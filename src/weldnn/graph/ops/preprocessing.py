@@ -15,7 +15,7 @@ import numpy as np
 from weldnn.errors import InputError
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
-from weldnn.graph.types import FLOAT32, Array, DType, TensorType
+from weldnn.graph.types import FLOAT32, INT32, Array, DType, TensorType
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -125,6 +125,8 @@ PLANES, SHIFT, SIZE, COLOURS, SHOWN, SPANS, COLUMNS = 0, 9, 10, 12, 24, 26, 30
 A row of zeros is no picture.
 """
 ONE = 1 << 16
+WEIGHT = 1 << 11
+"""A weight of 1 in OpenCV's resizing of bytes."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ class ReadPictures(Primitive):
     fill: int
     bgr: bool
     cubic: bool = False
+    fixed_point: bool = False
+    """Whether a plain bilinear filter gives the very bytes that OpenCV's does."""
 
     def infer(self, table: TensorType) -> TensorType:
         return TensorType(FLOAT32, (table.shape[0], 3, *self.size))
@@ -149,6 +153,9 @@ class ReadPictures(Primitive):
             planes = []
             for index, shift in enumerate((0, row[SHIFT], row[SHIFT])):
                 plane = _plane(*row[PLANES + 3 * index :][:3], *((n - 1 >> shift) + 1 for n in row[SIZE : SIZE + 2]))
+                if self.fixed_point:
+                    planes.append(self._in_fixed_point(row, plane, shift))
+                    continue
                 strip = sum(plane[at >> shift] * weights[:, None] for at, weights in zip(rows.T, down.T, strict=True))
                 planes.append(np.einsum("ijk,jk->ij", np.take(strip, columns >> shift, 1), across))
             colours = np.reshape(row[COLOURS:SHOWN], (3, 4))[:: -1 if self.bgr else 1] / ONE
@@ -171,6 +178,22 @@ class ReadPictures(Primitive):
             weights = np.maximum(1 - d, 0)
         weights *= (at >= 0) & (at < own)
         return first, at.clip(0, own - 1).astype(np.intp), (weights / weights.sum(1, keepdims=True)).astype(FLOAT32)
+
+    def _in_fixed_point(self, row: list[int], plane: Array, shift: int) -> Array:
+        taps = []
+        for own, size, start, length in zip(row[SIZE:], self.size, row[SPANS::2], row[SPANS + 1 :: 2], strict=False):
+            at = np.arange(max(start, 0), min(start + length, size)) - start
+            centres = ((2 * at + 1) * own - length).astype(FLOAT32) / np.float32(2 * length)
+            first = np.floor(centres)
+            weights = np.rint((centres - first) * WEIGHT).astype(INT32)
+            taps.append(
+                [
+                    ((first + n).clip(0, own - 1).astype(np.intp) >> shift, w)
+                    for n, w in enumerate((WEIGHT - weights, weights))
+                ]
+            )
+        lines = ((sum(plane[y][:, x] * w for x, w in taps[1]) >> 4) * weight[:, None] >> 16 for y, weight in taps[0])
+        return np.asarray(sum(lines) + 2 >> 2)
 
     def __str__(self) -> str:
         return "resize pictures"
@@ -199,10 +222,12 @@ class Prepare(Composite):
     channels: int
     channels_last: bool
     dtype: DType
+    fixed_point: bool = False
 
     def expand(self, b: Tracer, table: Value, *sides: Value) -> Value:
         s, size = self.settings, input_size(self.settings.size, sides)
-        x = b.apply(ReadPictures(size, s.antialias, s.fill, s.bgr and self.channels == 3, s.cubic), table)
+        plain = self.fixed_point and not (s.antialias or s.cubic)
+        x = b.apply(ReadPictures(size, s.antialias, s.fill, s.bgr and self.channels == 3, s.cubic, plain), table)
         if self.channels == 1:
             x = luma(b, x)
         x = (x - np.reshape(s.mean, (-1, 1, 1)).astype(FLOAT32)) * (1 / np.reshape(s.std, (-1, 1, 1)))

@@ -16,7 +16,7 @@ from weldnn.kernels.common.tensor import Tensor
 
 PLANES, SHIFT, SIZE = map(tl.constexpr, (preprocessing.PLANES, preprocessing.SHIFT, preprocessing.SIZE))
 COLOURS, SPANS, COLUMNS = map(tl.constexpr, (preprocessing.COLOURS, preprocessing.SPANS, preprocessing.COLUMNS))
-UNIT = tl.constexpr(1 / preprocessing.ONE)
+UNIT, WEIGHT = tl.constexpr(1 / preprocessing.ONE), tl.constexpr(preprocessing.WEIGHT)
 
 
 @triton.jit
@@ -61,6 +61,32 @@ def _read(plane: tl.tuple, y: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.
 
 
 @triton.jit
+def _fixed_taps(row: tl.tensor, position: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """The two pixels round each position, and the second's weight."""
+    size, at = tl.load(row + SIZE + AXIS), position - tl.load(row + SPANS + 2 * AXIS)
+    length = tl.maximum(tl.load(row + SPANS + 2 * AXIS + 1), 1)
+    centre = tl.math.div_rn(((2 * at + 1) * size - length).to(tl.float32), (2 * length).to(tl.float32))
+    first = tl.floor(centre)
+    weight = ((centre - first) * WEIGHT + 8388608.0).to(tl.int32) - 8388608  # Adding 2²³ rounds ties to even.
+    before = first.to(tl.int32)
+    return tl.maximum(before, 0), tl.minimum(before + 1, size.to(tl.int32) - 1), weight
+
+
+@triton.jit
+def _line(plane: tl.tuple, y: tl.tensor, x: tl.tuple, shift: tl.tensor, covered: tl.tensor) -> tl.tensor:
+    line = plane[0] + (y >> shift) * plane[1]
+    left = tl.load(line + (x[0] >> shift) * plane[2], covered, 0).to(tl.int32)
+    right = tl.load(line + (x[1] >> shift) * plane[2], covered, 0).to(tl.int32)
+    return (left * (WEIGHT - x[2]) + right * x[2]) >> 4
+
+
+@triton.jit
+def _read_fixed(plane: tl.tuple, y: tl.tuple, x: tl.tuple, shift: tl.tensor, covered: tl.tensor) -> tl.tensor:
+    upper, lower = _line(plane, y[0], x, shift, covered), _line(plane, y[1], x, shift, covered)
+    return (((upper * (WEIGHT - y[2]) >> 16) + (lower * y[2] >> 16) + 2) >> 2).to(tl.float32)
+
+
+@triton.jit
 def read_pictures(
     schedule: tl.tensor,
     table: tl.tensor,
@@ -71,6 +97,7 @@ def read_pictures(
     fill: float,
     ANTIALIAS: tl.constexpr,
     CUBIC: tl.constexpr,
+    FIXED_POINT: tl.constexpr,
     BGR: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -79,17 +106,23 @@ def read_pictures(
     row, p = table + index // blocks * COLUMNS, (index % blocks * BM + tl.arange(0, BM))[:, None]
     down, along = _axis(row, p // across, 0, ANTIALIAS, CUBIC), _axis(row, p % across, 1, ANTIALIAS, CUBIC)
     first, second, third, shift = _plane(row, 0), _plane(row, 1), _plane(row, 2), tl.load(row + SHIFT).to(tl.int32)
-    a, b = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, 1), tl.float32)
-    c, total = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, 1), tl.float32)
-    for i in range(down[5]):
-        y, y_weight = _tap(down, i, CUBIC)
-        for j in range(along[5]):
-            x, x_weight = _tap(along, j, CUBIC)
-            weight = y_weight * x_weight
-            a += _read(first, y, x, weight)
-            b += _read(second, y >> shift, x >> shift, weight)
-            c += _read(third, y >> shift, x >> shift, weight)
-            total += weight
+    if FIXED_POINT:
+        ys, xs = _fixed_taps(row, p // across, 0), _fixed_taps(row, p % across, 1)
+        covered, total = down[0] & along[0], tl.full((BM, 1), 1.0, tl.float32)
+        a = _read_fixed(first, ys, xs, 0, covered)
+        b, c = _read_fixed(second, ys, xs, shift, covered), _read_fixed(third, ys, xs, shift, covered)
+    else:
+        a, b = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, 1), tl.float32)
+        c, total = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, 1), tl.float32)
+        for i in range(down[5]):
+            y, y_weight = _tap(down, i, CUBIC)
+            for j in range(along[5]):
+                x, x_weight = _tap(along, j, CUBIC)
+                weight = y_weight * x_weight
+                a += _read(first, y, x, weight)
+                b += _read(second, y >> shift, x >> shift, weight)
+                c += _read(third, y >> shift, x >> shift, weight)
+                total += weight
     channel = tl.arange(0, BN)[None, :]
     colour = row + COLOURS + 4 * tl.where(channel < 3, 2 - channel if BGR else channel, 0)
     share = tl.math.div_rn(tl.full((BM, 1), UNIT, tl.float32), tl.maximum(total, 1e-20))
@@ -126,6 +159,7 @@ class PictureReading(Task[Block]):
             "fill": Real(self.op.fill),
             "ANTIALIAS": float(self.op.antialias),
             "CUBIC": self.op.cubic,
+            "FIXED_POINT": self.op.fixed_point,
             "BGR": self.op.bgr,
             "BM": config.pixels,
             "BN": power_of_two(self.out.width),

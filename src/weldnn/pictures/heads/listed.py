@@ -52,7 +52,12 @@ class OwnNms(Head):
             lambda y: self._batched and y.shape in ((1,), (FREE,), (1, 1), (FREE, 1)),
             lambda y: y.rank == 1 or shape[1] > 1,
         )
-        take("classes", "label|class|PostProcess:1|Call:2", is_list, lambda y: origin(y).dtype.kind != "f")
+        take(
+            "classes",
+            "label|class|PostProcess:1|Call:2",
+            is_list,
+            lambda y: {y.dtype.kind, origin(y).dtype.kind} != {"f"},
+        )
         if shape[-1] != 5:
             take("scores", "^(?!keypoints).*score", is_list)
         require("classes" in self._parts and ("scores" in self._parts or shape[-1] == 5), "it takes scores and classes")
