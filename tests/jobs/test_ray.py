@@ -16,10 +16,11 @@ import weldnn
 from tests.examples.test_manual import blocks
 from tests.jobs.test_resume import interrupted
 from tests.pictures import models
+from tests.pictures.test_pasting import instances
 from weldnn.graph.ops.preprocessing import SHOWN
 from weldnn.jobs.files import find
 from weldnn.jobs.ray import run_on_ray
-from weldnn.vision import Classifier, on_ray
+from weldnn.vision import Classifier, Detector, on_ray
 
 
 @pytest.fixture
@@ -126,3 +127,16 @@ def test_a_pipeline_cannot_stand_for_the_function_that_makes_it():
     classifier = Classifier(models.colour_classifier(), device="cpu")
     with classifier, pytest.raises(weldnn.InputError, match="make must be a function"):
         on_ray(classifier, "photos")
+
+
+def test_masks_reach_the_rows_and_the_copies(run, photos):
+    import ray
+
+    weldnn.load(instances(), device="cpu").save("masks.engine")
+    make = functools.partial(Detector, os.path.abspath("masks.engine"), device="cpu")
+    try:
+        rows = on_ray(make, "photos/more", output="out", workers=1).take_all()
+    finally:
+        ray.shutdown()
+    assert rows[0]["detections"] == run("masks.engine photos/more --json").records[0]["detections"] != []
+    assert os.listdir("out") == ["green.JPG"]

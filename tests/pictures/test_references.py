@@ -1,4 +1,4 @@
-"""`weldnn run`, with no option, against the predictors of those who make the models. Each is skipped if it is missing."""
+"""`weldnn run`, with no option, against the models' makers' own predictors. Each is skipped if it is missing."""
 
 import importlib.util
 import shutil
@@ -93,10 +93,10 @@ def test_ultralytics_classifier(yolo, record, photo, tmp_path):
     np.testing.assert_allclose(column(found, "score"), theirs.top5conf, rtol=0.03)
 
 
-def export(module, x, path, **names):
+def export(module, inputs, path, **names):
     torch = pytest.importorskip("torch")
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module.eval(), x, path, opset_version=17, dynamo=False, **names)
+        torch.onnx.export(module.eval(), inputs, path, opset_version=17, dynamo=False, **names)
 
 
 def from_the_hub(name, kind, outputs, folder):

@@ -9,12 +9,13 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import orjson
 
 from weldnn.errors import DeviceError, InputError, WeldnnError
-from weldnn.jobs.files import File, find
+from weldnn.jobs.files import File, find, protect
 from weldnn.jobs.records import Record, table, text
 from weldnn.jobs.results import json_line
 from weldnn.jobs.run import run
@@ -31,6 +32,7 @@ def on_ray(
     make: Callable[[], Pipeline[Any]],
     inputs: Iterable[str | os.PathLike[str]] | str | os.PathLike[str],
     *,
+    output: str | os.PathLike[str] | None = None,
     address: str | None = None,
     workers: int | None = None,
     gpus: float | None = None,
@@ -40,13 +42,15 @@ def on_ray(
     Args:
         make: Each worker calls it once, for its own `Detector` or other pipeline.
         inputs: Photos, videos and folders, at paths that every worker can read.
+        output: A folder for annotated copies, and for the maps and pictures that no row holds.
         address: A Ray cluster. Without one, the Ray that this process has joined, or else a new local one.
         workers: By default one for each GPU or, without GPUs, for each CPU but one.
         gpus: How much of a GPU each worker takes. By default 1, if the cluster has any.
     """
     if isinstance(make, Pipeline) or not callable(make):
         raise InputError("make must be a function that gives the pipeline, such as functools.partial(Detector, path)")
-    files = find([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
+    files = find([inputs] if isinstance(inputs, str | os.PathLike) else inputs, Path(output) if output else None)
+    protect(files, None, [])
     return _dataset(make, files, address, workers, gpus)
 
 

@@ -26,8 +26,6 @@ from weldnn.pictures.pipeline import Ending, Pipeline, opened
 _EMBEDDINGS = "embed|descriptor|feat", "pooler_output", "last_hidden_state"
 """Outputs' names, in the order of preference."""
 _COCO_KEYPOINTS = 17
-_MOST_MAPS = 8
-"""In a batch that is not given: each is as large as its picture."""
 
 
 def _is_normalised(value: Value) -> bool:
@@ -98,7 +96,7 @@ class Mapper(Pipeline[Array]):
     The arguments are as for `Detector`.
     """
 
-    _fields, _most_batch = ("map",), _MOST_MAPS
+    _fields, _most_batch = ("map",), 8
 
     def __init__(
         self,
@@ -193,7 +191,7 @@ class RawModel(Pipeline[RawOutputs]):
         source = opened(model, weights, preprocessing, options)
         shapes = [y.shape for y in source.outputs.values()]
         if batch != 1 and source.shapes_at(2) != [(2, *shape[1:]) for shape in shapes if shape[:1] == (1,)]:
-            self._most_batch = batch = 1  # The pictures' results cannot be told apart.
+            batch = 1  # The pictures' results cannot be told apart.
         super().__init__(source, Ending(source.graph), preprocessing, source.implied("stretch"), batch, **options)
 
     @staticmethod

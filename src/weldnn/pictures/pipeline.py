@@ -85,6 +85,7 @@ class Pipeline(ABC, Generic[Result]):
     _fields: tuple[str, ...] = ()
     """Those of its records' keys that not every table of records has."""
     _most_batch = _MOST_BATCH
+    """In a batch that is not given. It is less where results are large."""
     _sizing: Sizing | None = None
     """If the input's size follows the picture's."""
     _tiles = False
@@ -136,6 +137,8 @@ class Pipeline(ABC, Generic[Result]):
         self._runner = Runner(
             self._net, gpu, self.batch, self.preprocessing, self._sizing, decoder != "cpu", self._results
         )
+        if self._most_batch < _MOST_BATCH:  # A group's results are all held at once.
+            self._runner.decoded_at_once = self.batch
 
     @overload
     def __call__(self, pictures: Picture) -> Result: ...  # type: ignore[overload-overlap]

@@ -42,6 +42,7 @@ class Runner:
     ) -> None:
         """With `decodes` the GPU decodes what it can. `results` is the pipeline's method that reads the outputs."""
         self.net, self.gpu, self.batch, self.decodes = net, gpu, batch, decodes
+        self.decoded_at_once = _DECODED_AT_ONCE
         self.tiled: Callable[[Runner, Placed], Callable[[], list[Any]]] | None = None
         """What takes the place of `start`, if pictures run in tiles."""
         self._settings, self._sizing, self._results = settings, sizing, weakref.WeakMethod[Any](results)
@@ -69,7 +70,7 @@ class Runner:
             group.append(thing)
             if type(item := item_of(thing)) is Jpeg:
                 count, nbytes = count + 1, nbytes + item.nbytes
-                full = count >= _DECODED_AT_ONCE and not count % self.batch
+                full = count >= self.decoded_at_once and not count % self.batch
             elif item is not None:
                 count, nbytes = count + count_of(item), nbytes + getattr(item, "nbytes", 0)
                 full = not count % self.batch

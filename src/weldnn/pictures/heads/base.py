@@ -14,7 +14,7 @@ from weldnn.graph.types import FLOAT32, Array, Shape, require
 from weldnn.pictures.evidence import Evidence
 from weldnn.pictures.model import FREE, Model
 
-LETTERBOX = Preprocessing(fit="letterbox")
+COCO_CLASSES = 80
 
 
 class Rows(NamedTuple):
@@ -44,7 +44,7 @@ class Head(ABC):
     evidence = Evidence.POSSIBLE
     reads: Sequence[str]
     """The outputs that `decode` takes."""
-    usual = LETTERBOX
+    usual = Preprocessing(fit="letterbox")
     overlap: float | None = 0.45
     """The usual one for NMS, or None if the model's boxes need none."""
     classes = 0

@@ -9,12 +9,11 @@ from weldnn.graph.ops.preprocessing import Preprocessing
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, Shape, require
 from weldnn.pictures.evidence import Evidence, gives_probabilities
-from weldnn.pictures.heads.base import Head, Rows, boxes_and_scores, columns, corners, grid, of_rank
+from weldnn.pictures.heads.base import COCO_CLASSES, Head, Rows, boxes_and_scores, columns, corners, grid, of_rank
 from weldnn.pictures.model import Model
 
-IMAGENET = Preprocessing(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375), antialias=True)
+_IMAGENET = Preprocessing(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375), antialias=True)
 _WITH_SOFTMAX = "detr", "yolos", "table-transformer"
-_COCO_CLASSES = 80
 
 
 def _boxes(b: Tracer, size: Shape, box: Value) -> Value:
@@ -30,13 +29,13 @@ def _softmax_is_used(model: Model, logits: Value) -> tuple[Evidence, bool | None
         return Evidence.POSSIBLE, None
     if any(getattr(node.op, "op_type", "") == "GridSample" for node in model.graph.nodes):
         return Evidence.STEPS, False
-    return Evidence.STEPS, {100: True if width != _COCO_CLASSES else None, 300: False}.get(queries)
+    return Evidence.STEPS, {100: True if width != COCO_CLASSES else None, 300: False}.get(queries)
 
 
 class Detr(Head):
     """Logits for a softmax, whose last class is "no object"."""
 
-    layout, usual, overlap = "detr", IMAGENET, None
+    layout, usual, overlap = "detr", _IMAGENET, None
 
     def __init__(self, model: Model) -> None:
         self.reads = boxes_and_scores(model)
@@ -62,7 +61,7 @@ class RtDetr(Head):
             self.classes = (logits := model.outputs[self.reads[1]]).shape[2]
             (evidence, softmax), self._logits = _softmax_is_used(model, logits), not gives_probabilities(logits)
             self.evidence = Evidence.POSSIBLE if softmax else evidence
-            self.usual = IMAGENET if model.named("^dets$") else self.usual  # RF-DETR's name.
+            self.usual = _IMAGENET if model.named("^dets$") else self.usual  # RF-DETR's name.
             return
         self.reads, stated = list(shapes := of_rank(model, 3)), model.stated
         require(shapes and not model.counted and shapes[self.reads[0]][2] > 4, "it takes rows of boxes and scores")

@@ -11,7 +11,7 @@ from weldnn.graph.ops.ssd import DetectionOutput
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import Shape, Unsupported, require
 from weldnn.pictures.evidence import Evidence, last_step
-from weldnn.pictures.heads.base import Head, Rows, boxes_and_scores, columns, corners, grid, points
+from weldnn.pictures.heads.base import COCO_CLASSES, Head, Rows, boxes_and_scores, columns, corners, grid, points
 from weldnn.pictures.heads.listed import of_each_picture
 from weldnn.pictures.model import Model
 
@@ -33,7 +33,10 @@ class Ssd(Head):
         self.reads = boxes_and_scores(model)
         self.classes = (scores := model.outputs[self.reads[1]]).shape[2]
         require(self.classes > 1, "it takes a class beside the background")
-        self.evidence = Evidence.STEPS if isinstance(last_step(scores), Softmax) else Evidence.SHAPES
+        if isinstance(last_step(scores), Softmax):
+            self.evidence = Evidence.STEPS
+        elif self.classes != COCO_CLASSES:  # Those leave no room for a background.
+            self.evidence = Evidence.SHAPES
 
     def decode(self, b: Tracer, size: Shape, batch: int, *outputs: Value) -> Rows:
         if len(outputs) == 2:
