@@ -234,8 +234,8 @@ def test_a_cuda_target_without_a_gpu_is_an_error(net, monkeypatch):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda net: dnn.readNetFromTensorflow, "does not offer readNetFromTensorflow"),
-        (lambda net: dnn.readNet("tensorflow", b"graph"), "does not offer the framework 'tensorflow'"),
+        (lambda net: dnn.readNetFromTorch, "does not offer readNetFromTorch"),
+        (lambda net: dnn.readNet("torch", b"graph"), "does not offer the framework 'torch'"),
         (lambda net: net.forwardAsync, "does not offer Net.forwardAsync"),
         (lambda net: net.setPreferableTarget(dnn.DNN_TARGET_OPENCL), "does not offer DNN_TARGET_OPENCL"),
         (lambda net: net.setPreferableBackend(dnn.DNN_BACKEND_HALIDE), "does not offer DNN_BACKEND_HALIDE"),

@@ -12,6 +12,7 @@ from weldnn import ModelError, formats
 from weldnn.formats.source import Source
 
 KINDS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx", ".weights": ".weights", ".caffemodel": ".caffemodel"}
+KINDS |= {".tflite": "tflite", ".pb": "tensorflow"}
 
 
 def test_every_real_file_is_told_by_its_content(data):

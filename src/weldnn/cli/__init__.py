@@ -13,7 +13,7 @@ from weldnn.cli import bench, build, cache, check, doctor, evaluate, inspect, ru
 from weldnn.cli.display import EXPECTED, complain, show_warning
 
 app = typer.Typer(
-    help="Runs ONNX, Darknet and Caffe vision networks on NVIDIA GPUs.",
+    help="Runs ONNX, Darknet, Caffe and TensorFlow vision networks on NVIDIA GPUs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -14,7 +14,9 @@ from weldnn.net import signature
 Model = Annotated[
     Path,
     typer.Argument(
-        metavar="MODEL", help="An .onnx, a Darknet .cfg, a Caffe .prototxt or an engine.", show_default=False
+        metavar="MODEL",
+        help="An .onnx, .tflite or frozen .pb, a Darknet .cfg, a Caffe .prototxt or an engine.",
+        show_default=False,
     ),
 ]
 Sample = Annotated[
@@ -23,7 +25,10 @@ Sample = Annotated[
 Weights = Annotated[
     str | None,
     typer.Option(
-        "--weights", "-w", metavar="FILE", help='A .weights or .caffemodel file, or "random" for seeded ones.'
+        "--weights",
+        "-w",
+        metavar="FILE",
+        help='A .weights or .caffemodel file, or "random" for seeded ones; or a .pb\'s .pbtxt.',
     ),
 ]
 Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="auto, cuda, cuda:N, cpu or interpret.")]

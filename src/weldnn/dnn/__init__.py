@@ -16,7 +16,14 @@ from weldnn.dnn._models import ClassificationModel, DetectionModel, KeypointsMod
 from weldnn.dnn._net import Layer, Net
 from weldnn.dnn._nms import NMSBoxes, NMSBoxesBatched
 from weldnn.dnn._patch import patch
-from weldnn.dnn._readers import readNet, readNetFromCaffe, readNetFromDarknet, readNetFromONNX
+from weldnn.dnn._readers import (
+    readNet,
+    readNetFromCaffe,
+    readNetFromDarknet,
+    readNetFromONNX,
+    readNetFromTensorflow,
+    readNetFromTFLite,
+)
 from weldnn.dnn._superres import DnnSuperResImpl
 from weldnn.dnn._targets import getAvailableTargets
 from weldnn.dnn._text_detection import TextDetectionModel, TextDetectionModel_DB, TextDetectionModel_EAST
@@ -51,6 +58,8 @@ __all__ = [
     "readNetFromCaffe",
     "readNetFromDarknet",
     "readNetFromONNX",
+    "readNetFromTFLite",
+    "readNetFromTensorflow",
     "registerLayer",
     "unregisterLayer",
 ]

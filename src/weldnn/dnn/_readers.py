@@ -9,11 +9,12 @@ from weldnn import formats
 from weldnn.dnn._catalog import Catalog
 from weldnn.dnn._errors import not_offered, public
 from weldnn.dnn._net import Net
+from weldnn.dnn._tensorflow import TensorFlowCatalog
 from weldnn.errors import ModelError
 from weldnn.formats.source import Source
 
-_FRAMEWORKS = "onnx", "darknet", "caffe"
-_OTHER_FRAMEWORKS = "tensorflow", "tflite", "torch", "dldt", "openvino"
+_FRAMEWORKS = "onnx", "darknet", "caffe", "tensorflow", "tflite"
+_OTHER_FRAMEWORKS = "torch", "dldt", "openvino"
 
 
 def _open(location: Any, role: str) -> Source | None:
@@ -30,7 +31,7 @@ def _read(format: str | None, definition: Source | None, weights: Any) -> Net:
         raise ModelError("no model was given")
     net = Net()
     format, weights = formats.pair(definition, weights, format)
-    net._read = Catalog(format, definition, weights)
+    net._read = (TensorFlowCatalog if format in ("tensorflow", "tflite") else Catalog)(format, definition, weights)
     return net
 
 
@@ -86,3 +87,21 @@ def readNetFromCaffe(
     prototxt: Any = None, caffeModel: Any = None, *, bufferProto: Any = None, bufferModel: Any = None
 ) -> Net:
     return _read("caffe", _open(_either(prototxt, bufferProto), "prototxt"), _weights(_either(caffeModel, bufferModel)))
+
+
+@public
+def readNetFromTensorflow(
+    model: Any = None,
+    config: Any = None,
+    engine: int | None = None,
+    *,
+    bufferModel: Any = None,
+    bufferConfig: Any = None,
+) -> Net:
+    graph, text = _open(_either(model, bufferModel), "model"), _open(_either(config, bufferConfig), "config")
+    return _read("tensorflow", graph or text, graph and text)
+
+
+@public
+def readNetFromTFLite(model: Any = None, engine: int | None = None, *, bufferModel: Any = None) -> Net:
+    return _read("tflite", _open(_either(model, bufferModel), "model"), None)

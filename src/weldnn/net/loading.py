@@ -37,8 +37,10 @@ def load(
     """Reads a model and prepares it.
 
     Args:
-        model: A path (.onnx, .cfg, .prototxt, an engine), such a file's bytes, an `onnx.ModelProto` or a built graph.
+        model: A path (.onnx, .cfg, .prototxt, .tflite, .pb, an engine), such a file's bytes, an `onnx.ModelProto` or a
+            built graph.
         weights: For Darknet and Caffe, the path or bytes of the weights, or "random" for seeded random ones.
+            For a frozen TensorFlow graph, OpenCV's .pbtxt if it needs one.
         device: "cuda", "cuda:N", "cpu" or "interpret". "auto" is the GPU, or else the CPU with a warning.
         precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8"; by default an engine's own, and else "fp32".
             Inputs and results have the model's types whichever it is.

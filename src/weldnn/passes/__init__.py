@@ -19,6 +19,7 @@ from weldnn.passes import (
     reshape_convs,
 )
 from weldnn.passes.calibrated import apply_scales
+from weldnn.passes.channels_last import cancel_transposes
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.half_range import mark_half_range, spread_half_range
 from weldnn.passes.precision import choose_precision
@@ -29,7 +30,7 @@ from weldnn.passes.unused_rows import skip_unused_rows
 
 def simplify(graph: Graph) -> Graph:
     """What every device gains from. The result is a copy, which later passes may change."""
-    return rewrite(graph.copied(), fold.RULES)
+    return rewrite(cancel_transposes(graph).copied(), fold.RULES)
 
 
 def _in_eight_bits(*rounds: tuple[Rule, ...]) -> Callable[[Graph], Graph]:

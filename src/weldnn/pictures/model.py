@@ -22,7 +22,7 @@ from weldnn.graph.op import Op
 from weldnn.graph.ops.heads import Apply
 from weldnn.graph.ops.preprocessing import Preprocessing
 from weldnn.graph.ops.quantize import Dequantize, Quantize
-from weldnn.graph.ops.shape import Expand, View
+from weldnn.graph.ops.shape import Expand, Pad, View
 from weldnn.graph.trace import DataDependentShape, Tracer, specialize
 from weldnn.graph.types import Shape, TensorSpec, TensorType
 from weldnn.net import load, signature
@@ -214,6 +214,17 @@ def _with_one_input(graph: Graph) -> Graph:
     if len(pictures) != 1:
         return graph
     spec, shape = pictures[0], pictures[0].shape or ()
+    if (
+        len(graph.specs) == 1
+        and len(shape) == 4
+        and shape[3] == 4
+        and shape[1] not in (1, 3)
+        and spec.dtype.kind == "f"
+    ):
+        message = f"input {spec} gets zeros as its fourth channel, as MediaPipe's segmenters do without an earlier mask"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        colours = TensorSpec(spec.name, spec.dtype, (*shape[:3], 3))
+        return preceded_by(graph, [colours], [Value(None, spec.name)], {spec.name: Pad(((0, 0),) * 3 + ((0, 1),))})
     alone = len(shape) == 3 and 3 in (shape[0], shape[2])
     if not alone and len(graph.specs) == 1:
         return graph

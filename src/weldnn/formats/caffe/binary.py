@@ -5,14 +5,15 @@ import math
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf import message
 
 from weldnn.errors import ModelError
+from weldnn.formats.schema import message_class
 from weldnn.formats.source import Source
 from weldnn.graph.types import MAX_RANK, Array, Unsupported, require
 
 # Only names and blobs are declared, because forks disagree on the numbers of the layers' options. Packed floats are
-# declared as bytes, which is the same on the wire and lets NumPy take them whole. A star marks a repeated field.
+# declared as bytes, which is the same on the wire and lets NumPy take them whole.
 _SCHEMA = {
     "Shape": {"dim": (1, "int64*")},
     "Blob": {
@@ -38,21 +39,7 @@ _RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 @functools.cache
 def net_message() -> Any:
     """The protobuf class of a whole .caffemodel."""
-    kinds: Any = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="caffemodel.proto", package="caffemodel")
-    for name, fields in _SCHEMA.items():
-        declared = file.message_type.add(name=name)
-        for field_name, (number, spelling) in fields.items():
-            kind = spelling.removesuffix("*")
-            label = kinds.LABEL_OPTIONAL if kind == spelling else kinds.LABEL_REPEATED
-            field = declared.field.add(name=field_name, number=number, label=label)
-            if kind in _SCHEMA:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".caffemodel.{kind}"
-            else:
-                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("caffemodel.Net"))
+    return message_class(_SCHEMA, "Net")
 
 
 def read_blobs(source: Source) -> dict[str, list[list[Array]]]:
