@@ -1,9 +1,9 @@
 """Compiling now what inputs of other sizes will need, for callers that cannot name their shapes while loading."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping
+from random import Random
 
 from weldnn.errors import ModelError
 from weldnn.graph.core import Graph
@@ -13,8 +13,8 @@ from weldnn.net.network import Net
 
 _STEPS = 1, 8, 32, 64
 """What a model's sizes may have to be multiples of."""
-_FACTORS = [2 ** (n / 3) for n in range(-6, 7)]
-"""Of the number of pixels."""
+_SIZES = 36
+"""How many are tried, from a quarter of the given pixels to four times as many."""
 _BATCHES = 1, 2, 3, 4, 8
 _SMALL = 1 << 21
 """Inputs of up to this many elements are taken to come in larger batches too."""
@@ -53,10 +53,10 @@ def nearby(graph: Graph, shapes: Mapping[str, Shape]) -> Iterator[Graph]:
     elements = sum(map(math.prod, shapes.values()))
     batches = {batch, *(n for n in _BATCHES if n < batch or elements * n <= _SMALL * batch)} if batch else {1}
     samples: list[dict[Hashable, int]] = [{"batch": count} for count in batches]
-    for (turn, factor), (place, count) in itertools.product(enumerate(_FACTORS), enumerate(sorted(batches))):
-        if steps and (count in (1, batch) or (turn + place) % 2):
-            scale = factor ** (1 / len(steps))
-            # The turn's number varies what divides the sizes, which sets the width of loads.
-            sizes = {key: (int(free[key] * scale / step) + turn % 4 + 1) * step for key, step in steps.items()}
-            samples.append(sizes | {"batch": count})
+    random, counts = Random(0), sorted(batches)
+    for turn in range(_SIZES if steps else 0):
+        scale = 4 ** ((2 * turn / (_SIZES - 1) - 1) / len(steps))
+        # Steps at random vary what divides the sizes, which sets the width of loads.
+        sizes = {key: (int(free[key] * scale / step) + random.randint(1, 4)) * step for key, step in steps.items()}
+        samples += [sizes | {"batch": count} for count in {counts[turn % len(counts)], 1 if turn % 3 else counts[-1]}]
     yield from filter(None, map(at, samples))
