@@ -1,12 +1,15 @@
 """Which products would gain from 8 bits, and which tensors they read."""
 
+import functools
 import math
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.fused import PRODUCTS
-from weldnn.graph.types import FLOAT16, FLOAT32
+from weldnn.graph.types import FLOAT16, FLOAT32, Array
 from weldnn.passes.calibrated import keeps_channels, keys_of, moved
 
 _FEWEST_CHANNELS = 5
@@ -23,8 +26,8 @@ class Layer:
 
     key: str
     node: Node
-    sources: list[Value]
-    """Where the elements of its input were computed."""
+    sources: dict[Value, str]
+    """Where the elements of its input were computed, and those tensors' keys."""
     sees_channels: bool
     """Whether it is a convolution whose channels are whole channels of the sources."""
 
@@ -40,6 +43,15 @@ class Layer:
     @property
     def is_depthwise(self) -> bool:
         return _is_depthwise(self.node)
+
+    @functools.cached_property
+    def weights(self) -> tuple[Array, Array]:
+        """The sum of the taps' squares, and their largest magnitude, as (groups, filters, channels)."""
+        op, constant = self.node.op, self.node.inputs[1].constant
+        assert constant
+        w = np.abs(constant.array, dtype=FLOAT32)
+        w = w.reshape(op.groups, len(w) // op.groups, w.shape[1], -1) if isinstance(op, Conv) else w.T[None, ..., None]
+        return np.square(w).sum(3), w.max(3)
 
     @property
     def pads(self) -> bool:
@@ -69,7 +81,8 @@ def survey(graph: Graph, keep_fp32: frozenset[str]) -> Survey:
             if reason:
                 found.reasons[key] = reason
             if reason in ("", DEPTHWISE):
-                found.layers.append(Layer(key, node, sources, whole and isinstance(node.op, Conv)))
+                named = {source: found.keys[source] for source in sources}
+                found.layers.append(Layer(key, node, named, whole and isinstance(node.op, Conv)))
         if isinstance(node.op, PRODUCTS) or not deep.isdisjoint(node.inputs):
             deep.update(node.outputs)
     return found

@@ -1,15 +1,17 @@
 """Running a float model on sample inputs, to find the scales of an 8-bit precision."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from weldnn.calibration.choosing import choose
+from weldnn.calibration.choosing import Choice
 from weldnn.calibration.observing import Observer
+from weldnn.calibration.probing import Prober, sensitive
+from weldnn.devices.base import Device
 from weldnn.devices.opening import open_device
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph
@@ -20,6 +22,10 @@ from weldnn.net import signature
 from weldnn.net.programs import Programs
 from weldnn.net.turns import Turns
 
+D = TypeVar("D", bound=Device)
+
+_TRIALS = 4
+"""How many pictures show what each tensor's rounding costs."""
 _MOST_BATCH = 32
 """A larger batch of pictures runs in pieces, so that a whole data set may be one array."""
 
@@ -34,22 +40,43 @@ class Named:
 
 def calibrate(graph: Graph, batches: Any, device: str, options: Options) -> Scales:
     """`batches` are inputs as `Net.run` takes them, or one such."""
-    inner = open_device("cpu" if device == "interpret" else device, replace(options, scales=None))
-    observer, turns, runs = Observer(inner, options.keep_fp32), Turns(), 0
+    where, floats = "cpu" if device == "interpret" else device, replace(options, scales=None)
+    trials, stride = list[dict[str, Array]](), 1
+    with _running(graph, where, floats, lambda inner: Observer(inner, options.keep_fp32)) as (observer, run):
+        for index, (feeds, first) in enumerate(_feeds(graph, batches)):
+            run(feeds)
+            if index % stride == 0:  # However many come, these are spread over them all.
+                trials.append({name: array.copy() for name, array in first.items()})
+            if len(trials) == 2 * _TRIALS:
+                trials, stride = trials[::2], 2 * stride
+    if not trials:
+        raise InputError("calibration is empty: give some typical inputs")
+    choice = Choice(observer.surveys, observer.statistics, options.precision)
+    if not choice.grids:
+        return choice.scales({})
+    with _running(graph, where, floats, lambda inner: Prober(inner, choice.grids, options.precision)) as (prober, run):
+        for index in sorted({index * len(trials) // _TRIALS for index in range(_TRIALS)}):
+            run(trials[index])
+        return choice.scales(sensitive(prober.error, len(choice.grids)))
+
+
+@contextmanager
+def _running(
+    graph: Graph, device: str, options: Options, wrap: Callable[[Device], D]
+) -> Iterator[tuple[D, Callable[[dict[str, Array]], Any]]]:
+    """Gives a device round the named one, and the function that runs the graph on it, in stages if it has those."""
+    inner, turns = open_device(device, options), Turns()
+    outer = wrap(inner)
     try:
-        with closing(Programs(lambda: graph, observer, turns)) as programs, turns.running:
-            for feeds in _feeds(graph, batches):
-                programs.run(feeds)
-                runs += 1
+        with closing(Programs(lambda: graph, outer, turns)) as programs, turns.running:
+            yield outer, programs.run
     finally:
         if workspace := getattr(inner, "workspace", None):
             workspace.close()
-    if not runs:
-        raise InputError("calibration is empty: give some typical inputs")
-    return choose(observer.surveys, observer.statistics, options.precision)
 
 
-def _feeds(graph: Graph, batches: Any) -> Iterator[dict[str, Array]]:
+def _feeds(graph: Graph, batches: Any) -> Iterator[tuple[dict[str, Array], dict[str, Array]]]:
+    """Each run's inputs, and those of its first picture."""
     if isinstance(batches, str | bytes) or not np.iterable(batches):
         raise InputError(f"calibration takes input arrays, not {type(batches).__name__}; weldnn.vision takes pictures")
     given: Iterable[Any] = [batches] if isinstance(batches, Mapping) or hasattr(batches, "shape") else batches
@@ -71,7 +98,8 @@ def _feeds(graph: Graph, batches: Any) -> Iterator[dict[str, Array]]:
         step = min(count, _MOST_BATCH)
         step = step if runs_together(*(x[:step].shape if n in batched else x.shape for n, x in feeds.items())) else 1
         for start in range(0, count, step):  # The last piece overlaps, as another shape would take another plan.
-            yield feeds | {n: feeds[n][min(start, count - step) :][:step] for n in batched}
+            piece = feeds | {n: feeds[n][min(start, count - step) :][:step] for n in batched}
+            yield piece, piece | {n: piece[n][:1] for n in batched}
 
 
 def _batch_of(graph: Graph, feeds: dict[str, Array]) -> tuple[int, list[str]]:

@@ -99,6 +99,22 @@ def rounded_weights(b: Tracer, op: Op, w: Value, precision: str) -> tuple[Value,
     return b.apply(Quantize(stored_type(precision)), w, scale, b.constant(0, FLOAT32)), scale
 
 
+def round_trip(b: Tracer, x: Value, grid: Grid, precision: str, has_gains: bool = False) -> Value:
+    """A tensor quantised and dequantised, in float32 and with its gains on it."""
+    x, scale, zero = b.cast(x, FLOAT32), b.constant(grid.scale, FLOAT32), b.constant(grid.zero, FLOAT32)
+    if grid.gains is not None and not has_gains:
+        x = x * _by_channel(b, grid.gains, x)
+    return b.apply(Dequantize(), b.apply(Quantize(stored_type(precision)), x, scale, zero), scale, zero)
+
+
+def without_gains(b: Tracer, x: Value, grid: Grid) -> Value:
+    return x if grid.gains is None else x * _by_channel(b, 1 / grid.gains, x)
+
+
+def _by_channel(b: Tracer, numbers: Array, like: Value) -> Value:
+    return b.constant(numbers.reshape(-1, *[1] * (like.rank - 2)), FLOAT32)
+
+
 class _Stored(NamedTuple):
     value: Value
     """Dequantised, with its gains still on it."""
@@ -109,7 +125,7 @@ class _Quantizer:
     def __init__(self, graph: Graph, options: Options) -> None:
         assert options.scales
         self._graph, self._options, self._scales = graph, options, options.scales
-        self._b, self._keys, self._dtype = Tracer(), keys_of(graph), stored_type(options.precision)
+        self._b, self._keys = Tracer(), keys_of(graph)
         self._copy = Copy(self._b, graph)
         self._stored: dict[Value, _Stored] = {}
         self._unrounded: dict[Value, Value] = {}
@@ -141,20 +157,13 @@ class _Quantizer:
         grid = self._scales.tensors.get(self._keys[value])
         if not grid or (grid.gains is not None and value.shape[1:2] != grid.gains.shape):
             return
-        x = self._unrounded[value] = self._copy[value]
-        x = self._b.cast(x, FLOAT32)
-        self._store(value, x if grid.gains is None else x * self._by_channel(grid.gains, x), grid)
+        self._unrounded[value] = self._copy[value]
+        self._store(value, self._copy[value], grid)
 
-    def _store(self, value: Value, x: Value, grid: Grid) -> None:
-        b = self._b
-        scale, zero = b.constant(grid.scale, FLOAT32), b.constant(grid.zero, FLOAT32)
-        x = b.apply(Dequantize(), b.apply(Quantize(self._dtype), x, scale, zero), scale, zero)
+    def _store(self, value: Value, x: Value, grid: Grid, has_gains: bool = False) -> None:
+        x = round_trip(b := self._b, x, grid, self._options.precision, has_gains)
         self._stored[value] = _Stored(x, grid)
-        x = x if grid.gains is None else x * self._by_channel(1 / grid.gains, x)
-        self._copy.record([value], [b.cast(x, value.dtype)])
-
-    def _by_channel(self, numbers: Array, like: Value) -> Value:
-        return self._b.constant(numbers.reshape(-1, *[1] * (like.rank - 2)), FLOAT32)
+        self._copy.record([value], [b.cast(without_gains(b, x, grid), value.dtype)])
 
     def _move(self, node: Node) -> bool:
         sources = moved(node)
@@ -170,7 +179,7 @@ class _Quantizer:
             parts = [np.ones(x.shape[1]) if g.gains is None else g.gains for x, g in zip(sources, grids, strict=True)]
             gains = moved_gains(node.op, parts)
         x = self._b.apply(node.op, *values, *(self._copy[table] for table in node.inputs[len(sources) :]))
-        self._store(node.outputs[0], x, Grid(grids[0].scale, grids[0].zero, gains))
+        self._store(node.outputs[0], x, Grid(grids[0].scale, grids[0].zero, gains), has_gains=True)
         return True
 
     def _product(self, node: Node) -> Value | None:
@@ -190,7 +199,7 @@ class _Quantizer:
         y = b.apply(op, x.value, w)
         y.fits_half = result.fits_half
         if shift is not None and shift.any():
-            y = y + (b.constant(shift, FLOAT32) if isinstance(op, MatMul) else self._by_channel(shift, y))
+            y = y + (b.constant(shift, FLOAT32) if isinstance(op, MatMul) else _by_channel(b, shift, y))
         return b.cast(y, result.dtype)
 
     def _exact(self, value: Value) -> Value:
