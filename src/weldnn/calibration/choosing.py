@@ -1,8 +1,9 @@
 """From what was measured to scales."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
-from weldnn.calibration.grids import Group, gains_at, grids_of
+from weldnn.calibration.grids import Group, gains_at, plain_grids, refined_grids
 from weldnn.calibration.observing import input_of
 from weldnn.calibration.statistics import Statistics
 from weldnn.calibration.survey import Layer, Survey
@@ -10,10 +11,20 @@ from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.fused import PRODUCTS
 from weldnn.graph.ops.pointwise import Cast, Map
-from weldnn.graph.scales import Scales
+from weldnn.graph.scales import Grid, Scales
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, Array
 from weldnn.passes.calibrated import evened_weights, rounded_weights
+
+_SLIGHT, _SLIGHT_TOTAL = 0.03, 0.06
+"""Errors of one group, and of all, that cost classifiers and detectors no accuracy that could be measured."""
+_OUTSTANDING = 1 / 3
+"""A group with this share of the whole error causes a ninth of its variance."""
+_MOST_SHARE = 4
+"""At most one group in so many stays in floats. Beyond that, fp16 is the better choice."""
+_FINE = 0.02
+"""With less error than this in all, nothing is refined."""
+_WORTHWHILE = 0.85
 
 
 class Choice:
@@ -28,12 +39,28 @@ class Choice:
                 self._reasons |= _explained(group, "its input is not finite in calibration")
             elif any(not layer.is_depthwise or any(map(_follows_product, layer.sources)) for layer in group.readers):
                 self._groups.append(group)
-        self.grids = [grids_of(group, precision) for group in self._groups]
+        self.channels = {
+            key: x.channels if g.may_have_gains else 1 for g in self._groups for key, x in g.sources.items()
+        }
+        """The tensors, each with the number of gains that it may have."""
 
-    def scales(self, sensitive: Mapping[int, float]) -> Scales:
-        """Without these groups, each of which has this error."""
+    def scales(self, error: Callable[[Mapping[str, Grid]], float]) -> Scales:
+        """`error` measures what rounding some tensors costs."""
+        every = tuple(range(len(self._groups)))
+
+        def measure(grids: list[dict[str, Grid]]) -> Callable[[tuple[int, ...]], float]:
+            return functools.cache(lambda chosen: error({k: grid for i in chosen for k, grid in grids[i].items()}))
+
+        measured = measure(grids := [plain_grids(group, self._precision) for group in self._groups])
+        if self._precision == "int8" and measured(every) > _FINE:
+            finer = measure(refined := [*map(refined_grids, self._groups, grids)])
+            if refined != grids and finer(every) < _WORTHWHILE * measured(every):
+                measured, grids = finer, refined
+        return self._assembled(grids, _sensitive(measured, len(grids)))
+
+    def _assembled(self, chosen: list[dict[str, Grid]], sensitive: Mapping[int, float]) -> Scales:
         scales = Scales({}, {}, dict(self._reasons))
-        for index, (group, grids) in enumerate(zip(self._groups, self.grids, strict=True)):
+        for index, (group, grids) in enumerate(zip(self._groups, chosen, strict=True)):
             if index in sensitive:
                 reason = f"rounding its input would move the results by {sensitive[index]:.0%}"
                 scales.reasons.update(_explained(group, reason))
@@ -45,6 +72,27 @@ class Choice:
         return scales
 
 
+def _sensitive(measured: Callable[[tuple[int, ...]], float], count: int) -> dict[int, float]:
+    """The groups to leave in floats, each with its own error. They go until the noise is slight or evenly spread."""
+    found = dict[int, float]()
+
+    def above(groups: range, most: float) -> dict[int, float]:
+        """Errors add up, so one trial can clear many groups."""
+        left = tuple(index for index in groups if index not in found)
+        if not left or measured(left) <= most:
+            return {}
+        if len(left) == 1:
+            return {left[0]: measured(left)}
+        return above(groups[: len(groups) // 2], most) | above(groups[len(groups) // 2 :], most)
+
+    while (room := max(count // _MOST_SHARE, 2) - len(found)) and len(found) < count:
+        total = measured(tuple(index for index in range(count) if index not in found))
+        if total <= _SLIGHT_TOTAL or not (worst := above(range(count), max(_SLIGHT, total * _OUTSTANDING))):
+            break
+        found |= sorted(worst.items(), key=lambda item: -item[1])[:room]
+    return found
+
+
 def _explained(group: Group, reason: str) -> dict[str, str]:
     return {layer.key: reason for layer in group.readers}
 
@@ -52,9 +100,8 @@ def _explained(group: Group, reason: str) -> dict[str, str]:
 def _groups(layers: list[Layer], statistics: Mapping[str, Statistics]) -> list[Group]:
     homes: dict[str, Group] = {}
     for layer in layers:
-        group = Group(
-            {key: statistics[key] for key in layer.sources.values()}, {layer: statistics[input_of(layer.key)]}
-        )
+        sources = {key: statistics[key] for key in layer.sources.values()}
+        group = Group(sources, {layer: statistics[input_of(layer.key)]})
         for other in dict.fromkeys(homes[key] for key in group.sources if key in homes):
             group.sources |= other.sources
             group.readers |= other.readers

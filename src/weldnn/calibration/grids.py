@@ -20,10 +20,10 @@ _CLIPS = 0.5 ** np.linspace(0, 3, 37)
 _FP8_HEADROOM = 2.0
 """Its steps grow with the values, so room for larger ones than were seen costs almost nothing."""
 _EVENNESS = 0.5, 0.75, 1
-"""The powers of the channels' ranges that are tried as gains. With 1, a rarely lit channel would clip on new inputs."""
+"""The powers of the channels' ranges that are tried as gains."""
 _MOST_GAIN = 64
 _SLIGHT = 0.02
-"""Noise below this share of what a layer reads is not worth the time that gains or a zero point take."""
+"""Noise below this share of what a layer reads is not worth the time that gains take. A zero point takes more."""
 _WORTHWHILE = 0.8
 
 
@@ -35,33 +35,55 @@ class Group:
     readers: dict[Layer, Statistics] = field(default_factory=dict)
     """Each with its input's statistics."""
 
+    @property
+    def may_have_gains(self) -> bool:
+        return all(layer.sees_channels for layer in self.readers)
 
-def grids_of(group: Group, precision: str) -> dict[str, Grid]:
-    """One for each source."""
+
+def plain_grids(group: Group, precision: str) -> dict[str, Grid]:
+    """One for each source, of the kind that takes no time: without gains, and a zero point only if no reader pads."""
     reach = max(float(one.extremes.max()) for one in group.sources.values())
     if reach < np.finfo(FLOAT32).tiny * 2**20:
         return dict.fromkeys(group.sources, Grid(1.0))
     if precision == "fp8":
         return dict.fromkeys(group.sources, Grid(float(np.float32(reach * _FP8_HEADROOM / LARGEST[precision]))))
+    return _fitted(group, 0, not any(layer.pads for layer in group.readers))
+
+
+def refined_grids(group: Group, plain: dict[str, Grid]) -> dict[str, Grid]:
+    """For int8: with gains, and then with a zero point, if each cuts the noise by enough to be worth its time."""
+    best, noise = plain, _noise(group, plain)
+    if noise <= _SLIGHT or any(grid.scale == 1 for grid in plain.values()):
+        return plain
     shifted = not any(layer.pads for layer in group.readers)
-    best = _fitted(group, 0, shifted)
-    noise = _noise(group, best)
-    powers = _EVENNESS if all(layer.sees_channels for layer in group.readers) else ()
-    for steps in [(power, shifted) for power in powers], [(power, True) for power in (0, *powers) if not shifted]:
-        if noise > _SLIGHT and steps:
-            others = [_fitted(group, *step) for step in steps]
+    powers = _EVENNESS if group.may_have_gains else ()
+    with_gains, with_zero = [(power, shifted) for power in powers], [(power, True) for power in (0, *powers)]
+    for steps, slight in (with_gains, _SLIGHT), ([] if shifted else with_zero, 2 * _SLIGHT):
+        if noise > slight and (others := [_fitted(group, *step) for step in steps]):
             noises = [_noise(group, other) for other in others]
             if min(noises) < _WORTHWHILE * noise:
                 best, noise = others[np.argmin(noises)], min(noises)
     return best
 
 
+def _evened(x: Statistics, widest: float, evenness: float) -> tuple[Array, Array]:
+    """A tensor's gains, and its planes' extremes with gains on them.
+
+    Each plane is given the gain that the other planes imply, so the extremes show how far new inputs will reach.
+    """
+    if not evenness:
+        return np.ones(x.channels), x.extremes
+    widths = np.maximum(x.extremes, 0).sum(0)
+    ranked = np.sort(widths, axis=0)[[-1, -min(2, len(widths))]]
+    gains, without_widest = (widest / np.maximum(ranked, widest / _MOST_GAIN)) ** evenness
+    return gains, x.extremes * np.where(widths == ranked[0], without_widest, gains).astype(FLOAT32)
+
+
 def _fitted(group: Group, evenness: float, shifted: bool) -> dict[str, Grid]:
     """With the range at which clipping and rounding together err least."""
-    ranges = {key: np.maximum(one.extremes.max(1), 0).sum(0) for key, one in group.sources.items()}
-    widest = max(one.max() for one in ranges.values())
-    gains = {key: (widest / np.maximum(one, widest / _MOST_GAIN)) ** evenness for key, one in ranges.items()}
-    extremes = np.hstack([(one.extremes * gains[key]).reshape(2, -1) for key, one in group.sources.items()])
+    widest = max(float(np.maximum(one.extremes, 0).sum(0).max()) for one in group.sources.values())
+    gains, evened = zip(*(_evened(one, widest, evenness) for one in group.sources.values()), strict=True)
+    extremes = np.hstack([planes.reshape(2, -1) for planes in evened])
     count = sum(one.count * one.channels for one in group.sources.values())
     below, above = np.maximum(extremes.max(1), 0).astype(float)
     if not shifted:
@@ -72,7 +94,8 @@ def _fitted(group: Group, evenness: float, shifted: bool) -> dict[str, Grid]:
     low, high = np.unravel_index(errors.argmin(), errors.shape) if shifted else [errors.diagonal().argmin()] * 2
     step = float(np.float32(steps[low, high]))
     zero = round(below * _CLIPS[low] / step) - 128 if shifted else 0
-    return {key: Grid(step, zero, gains[key].astype(FLOAT32) if evenness else None) for key in group.sources}
+    kept = [one.astype(FLOAT32) if evenness else None for one in gains]
+    return {key: Grid(step, zero, one) for key, one in zip(group.sources, kept, strict=True)}
 
 
 def _clipped(extremes: Array, limits: Array) -> Array:
@@ -100,10 +123,8 @@ def _noise(group: Group, grids: Mapping[str, Grid]) -> float:
     step, shares = next(iter(grids.values())).scale, []
     for layer, x in group.readers.items():
         groups = layer.node.op.groups if isinstance(layer.node.op, Conv) else 1
-        gains = gains_at(layer, grids)
-        gains, variance = (
-            np.reshape(n, (groups, 1, -1)) for n in (x.mean * 0 + 1 if gains is None else gains, x.variance)
-        )
+        variance, found = x.variance.reshape(groups, 1, -1), gains_at(layer, grids)
+        gains = np.ones_like(variance) if found is None else found.reshape(variance.shape)
         squares, peaks = layer.weights
         noise = (squares * (step / gains) ** 2).sum() / 12
         if not layer.is_depthwise:

@@ -1,12 +1,12 @@
 """Finding the tensors whose rounding would cost accuracy, by running the float model with some of them rounded.
 
 How much a network magnifies a tensor's noise varies fortyfold between its layers, so no local measure will do. A
-further input says which tensors are rounded, and so one plan serves every trial.
+further input says which tensors are rounded and how, so one plan serves every trial.
 """
 
-import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,39 +15,50 @@ from weldnn.devices.base import Device, Program, Timings
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.ops.fused import PRODUCTS
 from weldnn.graph.ops.pool import MaxPool
+from weldnn.graph.ops.quantize import Saturate
 from weldnn.graph.scales import Grid
 from weldnn.graph.trace import Copy, Tracer
 from weldnn.graph.types import FLOAT32, FLOAT64, Array, TensorSpec
 from weldnn.passes import simplify
-from weldnn.passes.calibrated import keys_of, round_trip, without_gains
+from weldnn.passes.calibrated import keys_of, stored_type
 
-_SWITCHES = "calibration|rounded"
-_SLIGHT, _SLIGHT_TOTAL = 0.03, 0.06
-"""Errors of one group, and of all, that cost classifiers and detectors no accuracy that could be measured."""
-_OUTSTANDING = 1 / 3
-"""A group with this share of the whole error causes a ninth of its variance."""
-_MOST_SHARE = 4
-"""At most one group in so many stays in floats. Beyond that, fp16 is the better choice."""
+_SETTINGS = "calibration|grids"
 
 
 class Prober:
     """A device whose programs run in floats, and keep their inputs for `error`."""
 
-    def __init__(self, device: Device, groups: Sequence[Mapping[str, Grid]], precision: str) -> None:
-        self.name, self._device, self._precision, self._count = device.name, device, precision, len(groups)
-        self._grids = {key: (index, grid) for index, group in enumerate(groups) for key, grid in group.items()}
+    def __init__(self, device: Device, channels: Mapping[str, int], precision: str) -> None:
+        """`channels` has the tensors that may be rounded, each with the number of gains that it may have."""
+        self.name, self._device, self._dtype = device.name, device, stored_type(precision)
+        starts = [0, *itertools.accumulate(-(-count // 4) * 4 + 4 for count in channels.values())]
+        self._places = {key: (start, count) for (key, count), start in zip(channels.items(), starts, strict=False)}
+        self._size = starts[-1]
         self._runs: list[tuple[Program, Mapping[str, Array], dict[str, Array]]] = []
+
+    def _settings(self, grids: Mapping[str, Grid]) -> Array:
+        """For each tensor, at a multiple of 16 bytes: whether it is rounded, its zero point, and its channels' steps."""
+        settings = np.ones(self._size, FLOAT32)
+        for key, (start, count) in self._places.items():
+            grid = grids.get(key, Grid(1.0))
+            settings[start : start + 2] = key in grids, grid.zero
+            settings[start + 4 :][:count] = grid.scale / (1 if grid.gains is None else grid.gains)
+        return settings
 
     def prepare(self, graph: Graph, tune: bool) -> Program:
         graph, b = simplify(graph), Tracer()
         keys, copy = keys_of(graph), Copy(b, graph)
-        switches = b.typed_input(TensorSpec(_SWITCHES, FLOAT32, (self._count,)), (self._count,))
+        settings = b.typed_input(TensorSpec(_SETTINGS, FLOAT32, (self._size,)), (self._size,))
+
+        def part(start: int, count: int, like: Value) -> Value:
+            return b.reshape(b.slice(settings, 0, start, start + count), (-1, *[1] * (like.rank - 2)))
 
         def switched(value: Value) -> None:
-            if found := self._grids.get(keys[value]):
-                index, grid = found
-                rounded = without_gains(b, round_trip(b, copy[value], grid, self._precision), grid)
-                is_on = b.reshape(b.slice(switches, 0, index, index + 1), ()) > 0
+            start, count = self._places.get(keys[value], (0, 0))
+            if count == 1 or (count and value.shape[1:2] == (count,)):
+                x = b.cast(copy[value], FLOAT32)
+                is_on, zero, steps = part(start, 1, x) > 0, part(start + 1, 1, x), part(start + 4, count, x)
+                rounded = (b.cast(b.apply(Saturate(self._dtype), x / steps + zero), FLOAT32) - zero) * steps
                 copy[value] = b.map("where", is_on, b.cast(rounded, value.dtype), copy[value])
 
         for value in graph.inputs.values():
@@ -59,13 +70,13 @@ class Prober:
         judged = {f"calibration|{keys[value]}": copy[value] for value in _judged(graph)}
         outputs = {name: copy[value] for name, value in graph.outputs.items()} | judged
         program = self._device.prepare(replace(b.build(outputs), tensors={}).pruned(), False)
-        return _Probed(program, list(judged), self._count, self._runs.append)
+        return _Probed(program, list(judged), self._settings({}), self._runs.append)
 
-    def error(self, rounded: Sequence[int]) -> float:
-        """How far the last products move with these groups rounded, as a share of their deviation."""
-        switches, sums = np.isin(np.arange(self._count), rounded).astype(FLOAT32), dict[str, Array]()
+    def error(self, grids: Mapping[str, Grid]) -> float:
+        """How far the last products move with these tensors rounded, as a share of their deviation."""
+        settings, sums = self._settings(grids), dict[str, Array]()
         for program, feeds, expected in self._runs:
-            results = program.run({**feeds, _SWITCHES: switches})
+            results = program.run({**feeds, _SETTINGS: settings})
             for name, y in expected.items():
                 squares = np.square(results[name] - y, dtype=FLOAT64).sum(), y.var(dtype=FLOAT64) * y.size or 1e-300
                 sums[name] = sums.get(name, 0) + np.array(squares)
@@ -93,12 +104,12 @@ def _judged(graph: Graph) -> list[Value]:
 
 
 class _Probed:
-    def __init__(self, program: Program, judged: list[str], switches: int, keep: Callable[..., None]) -> None:
+    def __init__(self, program: Program, judged: list[str], off: Array, keep: Callable[..., None]) -> None:
         self._program, self._judged, self._keep = program, judged, keep
-        self._off, self.nbytes = np.zeros(switches, FLOAT32), 0  # So that it is not evicted.
+        self._off, self.nbytes = off, 0  # So that it is not evicted.
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        results = self._program.run({**feeds, _SWITCHES: self._off})
+        results = self._program.run({**feeds, _SETTINGS: self._off})
         if self._judged:
             self._keep((self._program, feeds, {name: results.pop(name).astype(FLOAT32) for name in self._judged}))
         return results
@@ -108,24 +119,3 @@ class _Probed:
 
     def close(self) -> None:
         self._program.close()
-
-
-def sensitive(error: Callable[[tuple[int, ...]], float], count: int) -> dict[int, float]:
-    """The groups to leave in floats, each with its own error. They go until the noise is slight or evenly spread."""
-    measured, found = functools.cache(error), dict[int, float]()
-
-    def above(groups: range, most: float) -> dict[int, float]:
-        """Errors add up, so one trial can clear many groups."""
-        left = tuple(index for index in groups if index not in found)
-        if not left or measured(left) <= most:
-            return {}
-        if len(left) == 1:
-            return {left[0]: measured(left)}
-        return above(groups[: len(groups) // 2], most) | above(groups[len(groups) // 2 :], most)
-
-    while (room := max(count // _MOST_SHARE, 2) - len(found)) and len(found) < count:
-        total = measured(tuple(index for index in range(count) if index not in found))
-        if total <= _SLIGHT_TOTAL or not (worst := above(range(count), max(_SLIGHT, total * _OUTSTANDING))):
-            break
-        found |= sorted(worst.items(), key=lambda item: -item[1])[:room]
-    return found

@@ -10,7 +10,7 @@ import numpy as np
 
 from weldnn.calibration.choosing import Choice
 from weldnn.calibration.observing import Observer
-from weldnn.calibration.probing import Prober, sensitive
+from weldnn.calibration.probing import Prober
 from weldnn.devices.base import Device
 from weldnn.devices.opening import open_device
 from weldnn.errors import InputError
@@ -52,12 +52,10 @@ def calibrate(graph: Graph, batches: Any, device: str, options: Options) -> Scal
     if not trials:
         raise InputError("calibration is empty: give some typical inputs")
     choice = Choice(observer.surveys, observer.statistics, options.precision)
-    if not choice.grids:
-        return choice.scales({})
-    with _running(graph, where, floats, lambda inner: Prober(inner, choice.grids, options.precision)) as (prober, run):
-        for index in sorted({index * len(trials) // _TRIALS for index in range(_TRIALS)}):
+    with _running(graph, where, floats, lambda one: Prober(one, choice.channels, options.precision)) as (prober, run):
+        for index in sorted({index * len(trials) // _TRIALS for index in range(_TRIALS) if choice.channels}):
             run(trials[index])
-        return choice.scales(sensitive(prober.error, len(choice.grids)))
+        return choice.scales(prober.error)
 
 
 @contextmanager

@@ -99,7 +99,7 @@ def rounded_weights(b: Tracer, op: Op, w: Value, precision: str) -> tuple[Value,
     return b.apply(Quantize(stored_type(precision)), w, scale, b.constant(0, FLOAT32)), scale
 
 
-def round_trip(b: Tracer, x: Value, grid: Grid, precision: str, has_gains: bool = False) -> Value:
+def _round_trip(b: Tracer, x: Value, grid: Grid, precision: str, has_gains: bool = False) -> Value:
     """A tensor quantised and dequantised, in float32 and with its gains on it."""
     x, scale, zero = b.cast(x, FLOAT32), b.constant(grid.scale, FLOAT32), b.constant(grid.zero, FLOAT32)
     if grid.gains is not None and not has_gains:
@@ -107,7 +107,7 @@ def round_trip(b: Tracer, x: Value, grid: Grid, precision: str, has_gains: bool 
     return b.apply(Dequantize(), b.apply(Quantize(stored_type(precision)), x, scale, zero), scale, zero)
 
 
-def without_gains(b: Tracer, x: Value, grid: Grid) -> Value:
+def _without_gains(b: Tracer, x: Value, grid: Grid) -> Value:
     return x if grid.gains is None else x * _by_channel(b, 1 / grid.gains, x)
 
 
@@ -161,9 +161,9 @@ class _Quantizer:
         self._store(value, self._copy[value], grid)
 
     def _store(self, value: Value, x: Value, grid: Grid, has_gains: bool = False) -> None:
-        x = round_trip(b := self._b, x, grid, self._options.precision, has_gains)
+        x = _round_trip(b := self._b, x, grid, self._options.precision, has_gains)
         self._stored[value] = _Stored(x, grid)
-        self._copy.record([value], [b.cast(without_gains(b, x, grid), value.dtype)])
+        self._copy.record([value], [b.cast(_without_gains(b, x, grid), value.dtype)])
 
     def _move(self, node: Node) -> bool:
         sources = moved(node)
