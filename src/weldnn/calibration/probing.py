@@ -37,7 +37,7 @@ class Prober:
         self._runs: list[tuple[Program, Mapping[str, Array], dict[str, Array]]] = []
 
     def _settings(self, grids: Mapping[str, Grid]) -> Array:
-        """For each tensor, at a multiple of 16 bytes: whether it is rounded, its zero point, and its channels' steps."""
+        """For each tensor, at a multiple of 16 bytes: whether it is rounded, its zero point, and its steps."""
         settings = np.ones(self._size, FLOAT32)
         for key, (start, count) in self._places.items():
             grid = grids.get(key, Grid(1.0))

@@ -1,0 +1,198 @@
+"""What calibration makes of a float model."""
+
+import numpy as np
+import pytest
+
+import weldnn
+from tests.calibration.models import Drawing, classifier, error, normal, rounded
+from weldnn.calibration.statistics import Statistics
+from weldnn.graph.evaluate import evaluate
+from weldnn.graph.ops.conv import Conv
+from weldnn.graph.trace import specialize
+from weldnn.net import calibrating
+from weldnn.net.measuring import program_for
+from weldnn.passes import simplify
+from weldnn.passes.calibrated import float_products
+
+X, SAMPLES = normal(1, 3, 8, 8), normal(16, 3, 8, 8, seed=2)
+
+
+def load(graph, samples=SAMPLES, precision="int8", **options):
+    return weldnn.load(graph, precision=precision, calibration=samples, **{"device": "cpu"} | options)
+
+
+def exact(graph, x):
+    return next(iter(evaluate(specialize(graph, {"x": x.shape}), {"x": x}, np.float64).values()))
+
+
+def in_floats(net, graph, x):
+    _, others = float_products(simplify(specialize(graph, {"x": x.shape})), net._options)
+    return {node.names[0]: reason for node, reason in others}
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [("int8", 3e-4, 0.02), ("fp8", 2e-3, 0.06)])
+def test_every_device_computes_the_same_rounded_graph(device, precision, least, most):
+    graph = classifier()
+    scales = load(graph, precision=precision)._options.scales
+    y, on_cpu = (load(graph, scales, precision, device=where).run(X)["y"] for where in (device, "cpu"))
+    assert least < error(y, exact(graph, X)) < most
+    assert error(y, on_cpu) < most / 2
+
+
+def test_a_tensor_is_rounded_once_and_what_moves_it_keeps_its_grid():
+    grids = rounded(load(classifier()), X)
+    assert list(grids) == ["stem", "pool", "reduce", "spatial", "expand", "depthwise", "pointwise", "join"]
+    assert grids["stem"] == grids["pool"] and grids["expand"] == grids["pointwise"] == grids["join"]
+    assert {name for name, (_, zero) in grids.items() if zero != -128} == {"reduce"}  # Its reader pads.
+
+
+def test_weights_are_rounded_by_output_channel():
+    convs = {n.name: n for n in program_for(load(classifier()), {"x": X}).graph.nodes if isinstance(n.op, Conv)}
+    for name, node in convs.items():
+        w = node.inputs[1].constant.array.reshape(node.inputs[1].shape[0], -1)
+        steps = w / np.abs(w).max(1, keepdims=True) * 127
+        assert (np.abs(steps - steps.round()).max() < 1e-3) == (name not in ("stem", "depthwise"))
+
+
+def test_a_gpu_measures_what_the_cpu_does(gpu):
+    b = Drawing()
+    graph = b.build({"y": b.unit("last", b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16), 16, 16)})
+    with load(graph, X, device=gpu) as net:
+        ((scale, zero),), y = [(g.scale, g.zero) for g in net._options.scales.tensors.values()], net.run(X)["y"]
+    assert (scale, zero) == pytest.approx(rounded(load(graph, X), X)["stem"], rel=5e-3)
+    assert error(y, exact(graph, X)) < 0.02
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_the_kernels_find_the_same_cost_of_rounding(kernel_device, monkeypatch, precision):
+    b, errors, measure = Drawing(), [], calibrating.Prober.error
+    graph = b.build({"y": b.unit("last", b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16), 16, 16)})
+    monkeypatch.setattr(calibrating.Prober, "error", lambda *given: errors.append(measure(*given)) or 0)
+    load(graph, X, precision)
+    on_cpu, opened = errors[0], calibrating.open_device
+    monkeypatch.setattr(calibrating, "open_device", lambda _, options: opened(kernel_device, options))
+    load(graph, X, precision)
+    assert errors[-1] == pytest.approx(on_cpu, rel=0.2) and on_cpu > 1e-3
+
+
+def test_an_engine_keeps_the_scales_for_any_shape(tmp_path):
+    graph, wide = classifier(), normal(3, 3, 12, 20)
+    (net := load(graph)).save(path := tmp_path / "q.weldnn")
+    engine = weldnn.load(path, device="cpu")
+    assert engine.precision == "int8" and rounded(engine, wide) == rounded(net, X)
+    np.testing.assert_array_equal(engine.run(wide)["y"], net.run(wide)["y"])
+    assert error(weldnn.load(path, device="cpu", precision="fp32").run(wide)["y"], exact(graph, wide)) < 1e-5
+    with pytest.raises(weldnn.InputError, match="'fp8' needs typical inputs"):
+        weldnn.load(path, device="cpu", precision="fp8")
+    assert rounded(load(path, SAMPLES * 3), X)["stem"][0] > 2 * rounded(net, X)["stem"][0]
+
+
+def test_outputs_and_kept_layers_are_not_rounded():
+    graph = classifier()
+    net = load(graph, outputs=["stem", "y"])
+    assert error(net.run(X)["stem"], exact(graph.select(["stem"]), X)) < 1e-6
+    net = load(graph, keep_fp32=["reduce"])
+    assert "reduce" not in rounded(net, X)
+    assert in_floats(net, graph, X)["spatial"] == "it reads a tensor that is kept in fp32"
+
+
+def test_a_tensor_that_rounding_would_ruin_stays_in_floats():
+    """Its channels differ by little, and the next layer magnifies the difference."""
+    b = Drawing()
+    x = b.unit("second", b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16), 16, 16)
+    close = b.reduce(x, "mean", [1]) + x * 0.004
+    with b.layer("contrast"):
+        x = b.conv(close, (np.eye(16) - 1 / 16).reshape(16, 16, 1, 1) * 250)
+    graph = b.build({"y": b.unit("last", x, 16, 16)})
+    net = load(graph)
+    reasons = in_floats(net, graph, X)
+    assert list(reasons) == ["stem", "contrast"] and "rounding its input would move" in reasons["contrast"]
+    assert error(net.run(X)["y"], exact(graph, X)) < 0.03
+
+
+@pytest.mark.parametrize("groups", [1, 2, 32])
+def test_channels_of_unlike_ranges_are_evened_out(device, groups):
+    """Through a pooling, a slice and a concatenation, and for a sum too."""
+    b, ranges = Drawing(), np.geomspace(1, 40, 24)
+    x = b.input("x", ("n", 3, 8, 8))
+    uneven = b.unit("stem", x, 3, 24, gains=ranges)
+    x = b.concat([b.slice(b.max_pool(uneven, 3, stride=1, padding=1), 1, 8, None), b.unit("other", x, 3, 16)])
+    undone = np.append(ranges[8:], np.ones(16)).reshape(groups, 1, -1, 1)
+    w = b.weights(32, 32 // groups, 1, 1).reshape(groups, 32 // groups, -1, 1) / undone
+    y = b.unit("last", b.conv(x, w.reshape(32, -1, 1, 1), groups=groups), 32, 24, relu=False)
+    graph = b.build({"y": y + uneven / ranges.reshape(-1, 1, 1)})
+    scales = load(graph)._options.scales
+    assert scales.tensors["stem|max|0"].gains.max() > 4
+    assert error(load(graph, scales, device=device).run(X)["y"], exact(graph, X)) < 0.025
+
+
+def test_the_mean_error_of_rounded_weights_goes_into_the_bias():
+    b, x = Drawing(), 10 + normal(4, 64, 4, 4) / 10
+    graph = b.build({"y": b.conv(b.input("x", ("n", 64, 4, 4)), b.weights(16, 64, 1, 1))})
+    difference = load(graph, x).run(x)["y"] - exact(graph, x)
+    assert np.abs(difference.mean((0, 2, 3))).max() < 0.006  # Rounded weights alone shift it by up to 0.1.
+
+
+def test_dense_layers_on_tokens_and_float16_models():
+    for dtype in np.float32, np.float16:
+        b, x = Drawing(), normal(2, 16, 32).astype(dtype)
+        y = b.activation(b.linear(b.input("x", ("n", 16, 32), dtype), b.weights(64, 32).astype(dtype)), "gelu")
+        y = b.linear(b.matmul(b.softmax(b.matmul(y, b.transpose(y, (0, 2, 1))) / 8), y), b.weights(8, 64).astype(dtype))
+        net = load(graph := b.build({"y": y}), x)
+        assert len(net._options.scales.layers) == 2 and net.run(x)["y"].dtype == dtype
+        assert 1e-3 < error(net.run(x)["y"], exact(graph, x)) < 0.05
+
+
+def test_a_layer_that_overflows_stays_in_floats():
+    b = Drawing()
+    x = b.map("exp", b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16) * 100)
+    graph = b.build({"y": b.unit("last", x, 16, 16)})
+    assert in_floats(load(graph), graph, X)["last"] == "its input is not finite in calibration"
+
+
+def test_inputs_may_come_in_any_batches():
+    whole = rounded(load(classifier(), np.tile(SAMPLES, (4, 1, 1, 1))), X)
+    reused = np.empty_like(X)
+
+    def one_by_one():
+        for x in np.tile(SAMPLES, (4, 1, 1, 1)):
+            reused[:] = x
+            yield {"x": reused}
+
+    for graph, samples in (classifier(), one_by_one()), (classifier((1, 3, 8, 8)), [SAMPLES] * 4):
+        for name, grid in rounded(load(graph, samples), X).items():
+            assert grid == pytest.approx(whole[name], rel=1e-4)
+
+
+def test_statistics_take_bounded_memory_and_keep_the_extremes():
+    statistics, planes = Statistics(2), normal(5000, 2)
+    for part in planes.reshape(50, -1, 2):
+        statistics.add({"low": part, "high": part, "first": part, "offset": 0 * part, "factor": 0 * part}, part.size)
+    assert statistics.extremes.shape[1] <= 1024
+    np.testing.assert_array_equal(statistics.extremes.max(1), [-planes.min(0), planes.max(0)])
+    np.testing.assert_allclose([statistics.mean, statistics.variance], [planes.mean(0), planes.var(0)], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("samples", "precision", "message"),
+    [
+        (None, "int8", "precision 'int8' needs typical inputs to find its scales: give calibration="),
+        ([], "fp8", "calibration is empty"),
+        (X[:0], "int8", "calibration is empty"),
+        ([X], "fp16", "calibration= is for precision int8 or fp8, not fp16"),
+        ("photos", "int8", "calibration takes input arrays, not str"),
+        ([X, X[0]], "int8", "calibration, item 1: input x.*add a batch axis"),
+        ([X * np.nan], "int8", "calibration, item 0: input 'x' holds values that are not finite"),
+    ],
+)
+def test_errors(samples, precision, message):
+    with pytest.raises(weldnn.InputError, match=message):
+        load(classifier(), samples, precision)
+
+
+def test_fp8_needs_a_gpu_that_has_it(stand_in, monkeypatch):
+    from weldnn.runtime.gpu import Gpu
+
+    monkeypatch.setattr(Gpu.get(0), "arch", 86)
+    with pytest.raises(weldnn.DeviceError, match=r"has no fp8: that needs compute capability 8\.9, and it has 8\.6"):
+        load(classifier(), precision="fp8", device="cuda")
