@@ -168,8 +168,7 @@ def test_statistics_take_bounded_memory_and_keep_the_extremes():
     statistics, planes = Statistics(2), normal(5000, 2)
     for part in planes.reshape(50, -1, 2):
         statistics.add({"low": part, "high": part, "first": part, "offset": 0 * part, "factor": 0 * part}, part.size)
-    assert statistics.extremes.shape[1] <= 1024
-    np.testing.assert_array_equal(statistics.extremes.max(1), [-planes.min(0), planes.max(0)])
+    np.testing.assert_array_equal(statistics.extremes, np.sort([-planes, planes], axis=1)[:, :-65:-1])
     np.testing.assert_allclose([statistics.mean, statistics.variance], [planes.mean(0), planes.var(0)], atol=1e-5)
 
 

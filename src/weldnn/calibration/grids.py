@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from weldnn.calibration.statistics import Statistics
+from weldnn.calibration.statistics import MOST_PLANES, Statistics
 from weldnn.calibration.survey import Layer
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv
@@ -36,14 +36,19 @@ class Group:
     """Each with its input's statistics."""
 
     @property
+    def reach(self) -> float:
+        """The largest magnitude; or 0, if it is too small to scale."""
+        reach = max(float(one.extremes.max()) for one in self.sources.values())
+        return reach * (reach > np.finfo(FLOAT32).tiny * 2**20)
+
+    @property
     def may_have_gains(self) -> bool:
         return all(layer.sees_channels for layer in self.readers)
 
 
 def plain_grids(group: Group, precision: str) -> dict[str, Grid]:
     """One for each source, of the kind that takes no time: without gains, and a zero point only if no reader pads."""
-    reach = max(float(one.extremes.max()) for one in group.sources.values())
-    if reach < np.finfo(FLOAT32).tiny * 2**20:
+    if not (reach := group.reach):
         return dict.fromkeys(group.sources, Grid(1.0))
     if precision == "fp8":
         return dict.fromkeys(group.sources, Grid(float(np.float32(reach * _FP8_HEADROOM / LARGEST[precision]))))
@@ -53,7 +58,7 @@ def plain_grids(group: Group, precision: str) -> dict[str, Grid]:
 def refined_grids(group: Group, plain: dict[str, Grid]) -> dict[str, Grid]:
     """For int8: with gains, and then with a zero point, if each cuts the noise by enough to be worth its time."""
     best, noise = plain, _noise(group, plain)
-    if noise <= _SLIGHT or any(grid.scale == 1 for grid in plain.values()):
+    if noise <= _SLIGHT or not group.reach:
         return plain
     shifted = not any(layer.pads for layer in group.readers)
     powers = _EVENNESS if group.may_have_gains else ()
@@ -73,36 +78,36 @@ def _evened(x: Statistics, widest: float, evenness: float) -> tuple[Array, Array
     """
     if not evenness:
         return np.ones(x.channels), x.extremes
-    widths = np.maximum(x.extremes, 0).sum(0)
-    ranked = np.sort(widths, axis=0)[[-1, -min(2, len(widths))]]
-    gains, without_widest = (widest / np.maximum(ranked, widest / _MOST_GAIN)) ** evenness
-    return gains, x.extremes * np.where(widths == ranked[0], without_widest, gains).astype(FLOAT32)
+    first, second = x.extremes[:, 0], x.extremes[:, min(1, x.extremes.shape[1] - 1)]
+    widths = np.stack([first.sum(0), *(second + first[::-1])])
+    gains, *without_first = (widest / np.maximum(widths, widest / _MOST_GAIN)) ** evenness
+    extremes = x.extremes * gains
+    extremes[:, 0] = first * without_first
+    return gains, extremes
 
 
 def _fitted(group: Group, evenness: float, shifted: bool) -> dict[str, Grid]:
     """With the range at which clipping and rounding together err least."""
-    widest = max(float(np.maximum(one.extremes, 0).sum(0).max()) for one in group.sources.values())
+    widest = max(float(one.extremes[:, 0].sum(0).max()) for one in group.sources.values())
     gains, evened = zip(*(_evened(one, widest, evenness) for one in group.sources.values()), strict=True)
     extremes = np.hstack([planes.reshape(2, -1) for planes in evened])
+    # What clipping would cost is not known below the last extreme that was kept.
+    floors = np.max([planes[:, -1].max(1) * (planes.shape[1] == MOST_PLANES) for planes in evened], axis=0)
+    limits = np.maximum(np.outer(extremes.max(1), _CLIPS), floors[:, None])
+    below, above = limits if shifted else [limits.max(0)] * 2
+    steps = np.add.outer(below, above) / (255 if shifted else 254)
     count = sum(one.count * one.channels for one in group.sources.values())
-    below, above = np.maximum(extremes.max(1), 0).astype(float)
-    if not shifted:
-        below = above = max(below, above)
-    lost = [_clipped(side, reach * _CLIPS) for side, reach in zip(extremes, (below, above), strict=True)]
-    steps = np.add.outer(below * _CLIPS, above * _CLIPS) / (255 if shifted else 254)
-    errors = count * steps**2 / 12 + _TAIL * np.add.outer(*lost)
+    errors = count * steps**2 / 12 + _TAIL * np.add.outer(_clipped(extremes[0], below), _clipped(extremes[1], above))
     low, high = np.unravel_index(errors.argmin(), errors.shape) if shifted else [errors.diagonal().argmin()] * 2
     step = float(np.float32(steps[low, high]))
-    zero = round(below * _CLIPS[low] / step) - 128 if shifted else 0
+    zero = round(below[low] / step) - 128 if shifted else 0
     kept = [one.astype(FLOAT32) if evenness else None for one in gains]
     return {key: Grid(step, zero, one) for key, one in zip(group.sources, kept, strict=True)}
 
 
 def _clipped(extremes: Array, limits: Array) -> Array:
     """For each limit, the sum of the squares by which the extremes pass it."""
-    if not limits[0]:
-        return np.zeros(len(limits))
-    counts, edges = np.histogram(extremes, 512, (limits[-1], limits[0]))
+    counts, edges = np.histogram(extremes, 512, (0, limits[0] or 1))
     return np.maximum((edges[1:] + edges[:-1]) / 2 - limits[:, None], 0) ** 2 @ counts
 
 

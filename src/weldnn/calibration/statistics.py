@@ -11,8 +11,8 @@ from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, FLOAT64, Array
 
 PARTS = "low", "high", "first", "offset", "factor"
-_MOST_PLANES = 1024
-"""For each channel. Beyond that, neighbouring planes count as one, so memory does not grow with the data."""
+MOST_PLANES = 64
+"""How many of a channel's extremes are kept on each side, so that memory does not grow with the data."""
 
 
 def reductions(b: Tracer, x: Value, axis: int | None) -> dict[str, Value]:
@@ -30,6 +30,7 @@ class Statistics:
         """Of the elements of one channel."""
         self._sums = np.zeros((2, channels))
         self._extremes: list[Array] = []
+        self._is_sorted = False
 
     def add(self, parts: Mapping[str, Array], size: int) -> None:
         """`size` is the tensor's."""
@@ -40,9 +41,9 @@ class Statistics:
         self._sums += np.stack([mean.sum(0), (variance + mean * mean).sum(0)]) * (size / mean.size)
         self.count += size // channels
         self._extremes.append(np.stack([-low, high]))
-        if sum(planes.shape[1] for planes in self._extremes) > _MOST_PLANES:
-            planes = self.extremes
-            self._extremes = [np.maximum.reduceat(planes, range(0, planes.shape[1], 2), axis=1)]
+        self._is_sorted = False
+        if sum(planes.shape[1] for planes in self._extremes) > 4 * MOST_PLANES:
+            self._extremes = [self.extremes]
 
     @property
     def channels(self) -> int:
@@ -50,8 +51,10 @@ class Statistics:
 
     @property
     def extremes(self) -> Array:
-        """How far each plane reaches below 0 and above it, as (2, planes, channels)."""
-        self._extremes = [np.concatenate(self._extremes, axis=1)]
+        """How far planes reach below 0 and above it, as (2, planes, channels), with the farthest first."""
+        if not self._is_sorted:
+            planes = np.maximum(np.concatenate(self._extremes, axis=1), 0)
+            self._extremes, self._is_sorted = [np.sort(planes, axis=1)[:, : -MOST_PLANES - 1 : -1].copy()], True
         return self._extremes[0]
 
     @property
