@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import networks
-from tests.harness import Case, assert_close
+from tests.harness import Case, Forced, assert_close
 from tests.passes.test_random_graphs import latest_first
 from weldnn import formats
 from weldnn.compiler import planner
@@ -136,7 +136,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_no_part_is_copied(name):
     draw, launches = CASES[name]
-    labels = [launch.label for launch in Case(draw).plan("fp16").launches]
+    labels = [work.label for work in Case(draw).lower("fp16").apart]
     assert (labels.count("copy"), len(labels)) == (2 if name == "a class token" else 1, launches), labels
 
 
@@ -151,8 +151,8 @@ def test_results_are_right_in_the_latest_order_that_the_waits_allow(name, precis
 
 
 @pytest.mark.parametrize("name", ["the second half of a split", "a neck", "a detector's head"])
-def test_on_a_gpu(cuda, name):
-    Case(CASES[name][0]).check(cuda, "fp16")
+def test_with_the_tiles_and_fused_layers_of_a_gpu(kernel_device, name):
+    Forced(Case(CASES[name][0]), kernel_device, "fp16").check()
 
 
 @pytest.mark.parametrize("upsampled_first", [True, False])
@@ -186,5 +186,5 @@ def test_an_exported_network_copies_only_its_input(name, launches, tmp_path, mon
     monkeypatch.setitem(networks.NETWORKS, name, (networks.NETWORKS[name][0], (3, 64, 64)))
     torch_network.export(networks.recipe_of(name, 1), path := tmp_path / "model.onnx")
     lowered = planner.lower(specialize(formats.read(path), {"x0": (2, 3, 64, 64)}), Options("fp16"), Target())
-    labels = [work.label for work in lowered.work]
+    labels = [work.label for work in lowered.apart]
     assert "copy" not in labels[1:] and len(labels) <= launches

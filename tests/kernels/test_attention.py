@@ -50,6 +50,18 @@ def test_every_configuration(kernel_device, precision):
         forced.check(task, Choice(config, specialized=index % 2 == 1))
 
 
+@pytest.mark.parametrize(("keys", "masked"), [(65, False), (80, True)])
+def test_a_few_keys_past_the_last_block_take_a_smaller_step(kernel_device, keys, masked):
+    def draw(s):
+        hidden = np.where(np.arange(keys) < np.array([[0], [64], [70], [keys]]), -np.inf, 0).astype(np.float32)
+        return attend(s, s.x(2, 4, 32), s.x(2, keys, 32), s.x(2, keys, 24), *[hidden] * masked)
+
+    forced = Forced(Case(draw), kernel_device, "fp16")
+    config = (task := forced.task(FusedAttention)).untuned(forced.target)
+    assert config.tail
+    forced.check(task, Choice(config))
+
+
 def guarded(s, p):
     return s.map("where", s.map("bit_not", s.map("equal", p, p)), 0, p)
 
@@ -167,7 +179,7 @@ BLOCKS = {
 def test_a_block_is_few_launches(name, kernel_device):
     draw, launches = BLOCKS[name]
     case = Case(draw)
-    assert len(case.kernels("fp16")) == launches
+    assert len(case.lower("fp16").apart) == launches
     case.check(kernel_device, "fp16")
 
 

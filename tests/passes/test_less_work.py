@@ -16,8 +16,9 @@ def transition(t, side, window=2, bias=True, **pooling):
 @pytest.mark.parametrize(("side", "bias"), [(4, True), (5, False)])
 def test_a_transition_averages_in_its_batch_norms_launch(kernel_device, side, bias):
     case = Case(lambda t: transition(t, side, bias=bias))
-    assert case.kernels("fp16") == ["pointwise", "conv", "conv", "pointwise", "conv", "conv"]
-    assert case.plan("fp16").launches[4].flops == 2 * (2 * 2 * 2) * 32 * 16
+    apart = case.lower("fp16").apart
+    assert [work.label.split()[0] for work in apart] == ["copy", "conv", "conv", "pointwise", "conv", "conv"]
+    assert apart[4].task.flops == 2 * (2 * 2 * 2) * 32 * 16
     case.check(kernel_device, "fp16")
 
 
@@ -53,7 +54,7 @@ def encoder(t, size=1.0, bias=1.0):
 
 
 def rows_of_products(case):
-    return [launch.flops // (2 * WIDTH**2) for launch in case.plan().launches if launch.label.startswith("matmul")]
+    return [work.task.flops // (2 * WIDTH**2) for work in case.lower().apart if work.label.startswith("matmul")]
 
 
 @pytest.mark.parametrize(("start", "stop", "step"), [(0, 1, 1), (4, None, 1), (5, None, -2)])
@@ -122,11 +123,11 @@ MEANS = {
 @pytest.mark.parametrize("name", MEANS)
 def test_a_mean_over_bins_is_one_launch(kernel_device, name):
     case = Case(MEANS[name])
-    assert [kernel for kernel in case.kernels() if kernel != "pointwise"] == ["softmax_mean"]
+    assert [kernel for kernel in case.kernels() if kernel != "pointwise"] == ["row_statistic"]
     case.check(kernel_device)
 
 
 def test_two_filters_or_another_axis_are_no_mean_over_bins():
     for axis, filters in (1, 2), (2, 1):
         case = Case(lambda t, a=axis, n=filters: t.conv(t.softmax(t.x(1, 8, 8, 3), a), t.w(n, 8, 1, 1)))
-        assert "softmax_mean" not in case.kernels()
+        assert "row_statistic" not in case.kernels()

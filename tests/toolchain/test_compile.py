@@ -61,7 +61,7 @@ SAMPLES = {
     "recurrent": ("recurrent", Layer("LSTM", 96), "fp16", None),
     "resample": ("resample", ALONE["constant padding"], "fp32", None),
     "rowwise": ("rowwise", ALONE["softmax"], "fp32", None),
-    "softmax_mean": ("softmax_mean", lambda t: t.matmul(t.softmax(t.x(64, 16)), t.w(16, 1)), "fp16", None),
+    "softmax mean": ("row_statistic", lambda t: t.matmul(t.softmax(t.x(64, 16)), t.w(16, 1)), "fp16", None),
     "unpool_windows": ("unpool_windows", ALONE["unpool any indices"], "fp32", None),
     "any_set": ("any_set", ALONE["unpool any indices"], "fp32", None),
     "unpool_anywhere": ("unpool_anywhere", ALONE["unpool any indices"], "fp32", None),

@@ -22,6 +22,7 @@ from weldnn.passes.calibrated import apply_scales
 from weldnn.passes.channels_last import cancel_transposes
 from weldnn.passes.fuse import fuse_epilogues
 from weldnn.passes.half_range import mark_half_range, spread_half_range
+from weldnn.passes.layer_norms import fold_layer_norms
 from weldnn.passes.precision import choose_precision
 from weldnn.passes.rewrite import Rule, rewrite
 from weldnn.passes.streams import scale_streams
@@ -51,6 +52,7 @@ def for_kernels(
         "scale streams": lambda graph: scale_streams(graph, options),
         "skip unused rows": skip_unused_rows,
         "move views": lambda graph: rewrite(graph, move_views.RULES + concats.MOVING_RULES + pools.RULES),
+        "fold layer norms": lambda graph: fold_layer_norms(graph, options),
         "whole numbers": _in_eight_bits(quantized.RULES),
         "reshape convolutions": lambda graph: rewrite(graph, reshape_convs.RULES),
         "decompose": lambda graph: rewrite(graph, decompose.RULES + indexing.RULES),

@@ -5,7 +5,7 @@ import math
 
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv
-from weldnn.graph.ops.fused import PRODUCTS
+from weldnn.graph.ops.fused import PRODUCTS, Narrow
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.pool import Pool
 from weldnn.graph.ops.shape import Concat, Repeat, Reshape, Slice, Transpose
@@ -100,7 +100,7 @@ def conv_of_upsampled_part(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> 
     return None
 
 
-def runs_of_channels(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value | None:
+def runs_of_channels(b: Rewriter, op: Conv | Narrow, inputs: tuple[Value, ...]) -> Value | None:
     """Some of each attention head's channels, as a convolution's input, are a concatenation of slices."""
     x, nodes = inputs[0], []
     for kind in Reshape, Slice, Reshape:
@@ -110,7 +110,9 @@ def runs_of_channels(b: Rewriter, op: Conv, inputs: tuple[Value, ...]) -> Value 
         x = x.node.inputs[0]
     pick, heads = nodes[1].op, nodes[1].inputs[0].shape
     assert isinstance(pick, Slice)
-    if (pick.axis, pick.step) != (2, 1) or heads[1] > _MOST_RUNS or not producer(x, Map):
+    if (pick.axis, pick.step) != (2, 1) or heads[1] > _MOST_RUNS or len(inputs) != 2:
+        return None
+    if not (x.node and isinstance(x.node.op, Map | Cast)):
         return None
     picks, (batch, channels, *spatial) = pick.picks(heads), inputs[0].shape
     if heads[0] != batch or x.shape != (batch, math.prod(heads[1:3]), *spatial) or channels != heads[1] * len(picks):

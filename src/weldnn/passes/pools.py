@@ -6,6 +6,7 @@ from weldnn.graph.core import Node, Value
 from weldnn.graph.ops.conv import Conv
 from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.ops.pool import AveragePool
+from weldnn.graph.ops.quantize import Dequantize, Quantize
 from weldnn.graph.ops.shape import Concat, View
 from weldnn.passes.rewrite import Rewriter, function_of
 
@@ -14,7 +15,7 @@ _MOST_TAPS, _MOST_STEPS = 4, 8
 
 def _step(b: Rewriter, x: Value) -> tuple[Node, Value] | None:
     """The pointwise node that makes x for one reader, treating all pixels alike, and the one tensor that it reads."""
-    if not (node := x.node) or not isinstance(node.op, Map) or b.readers[x] > 1:
+    if not (node := x.node) or not isinstance(node.op, Map | Quantize | Dequantize) or b.readers[x] > 1:
         return None
     varying = [value for value in node.inputs if not value.constant]
     alike = all(
@@ -34,7 +35,9 @@ def _as_sum(b: Rewriter, op: AveragePool, x: Value) -> Value | None:
     while len(steps) < _MOST_STEPS and (found := _step(b, x)):
         steps.insert(0, found[0])
         x = found[1]
-    if not steps or op.window.taps > _MOST_TAPS or (x.node and not isinstance(x.node.op, Concat | View)):
+    if not (steps and function_of(steps[0].op)) or op.window.taps > _MOST_TAPS:
+        return None
+    if x.node and not isinstance(x.node.op, Concat | View):
         return None
     terms = []
     for tap in itertools.product(*map(range, op.window.size)):

@@ -5,10 +5,10 @@ from weldnn.graph.core import Value
 from weldnn.graph.elements import FP32
 from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.fused import Moments, anchor_of
-from weldnn.graph.ops.reduce import Normalize, Reduce, Softmax, SoftmaxMean
+from weldnn.graph.ops.reduce import Normalize, NormalizingFactor, Reduce, Softmax, SoftmaxMean
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
 from weldnn.kernels.reduction.reduce import Reduction
-from weldnn.kernels.reduction.rowwise import Rowwise, RowwiseMean
+from weldnn.kernels.reduction.rowwise import RowStatistic, Rowwise
 
 
 def _groups(low: Lowering, x: Value, axes: tuple[int, ...]) -> tuple[Reader, tuple[int, ...]]:
@@ -33,7 +33,13 @@ def reduce(low: Lowering, op: Reduce | Moments, x: Value) -> None:
 def softmax_mean(low: Lowering, op: SoftmaxMean, x: Value, bins: Value) -> None:
     reader, _ = _groups(low, x, op.axes)
     table = Reader(low.arranged(bins, range(bins.rank), FP32), reader.frame)
-    low.emit(RowwiseMean(reader, table, _one_for_each(low, reader.frame)))
+    low.emit(RowStatistic(reader, table, _one_for_each(low, reader.frame)))
+
+
+@lowers(NormalizingFactor)
+def normalizing_factor(low: Lowering, op: NormalizingFactor, x: Value) -> None:
+    reader, _ = _groups(low, x, op.of.axes)
+    low.emit(RowStatistic(reader, op.of, _one_for_each(low, reader.frame)))
 
 
 @lowers(Softmax, Normalize)

@@ -12,7 +12,7 @@ import numpy as np
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
 from weldnn.graph.ops.pool import lowest
-from weldnn.graph.types import FLOAT64, INT64, Array, TensorType, normalize_axes, normalize_axis, require
+from weldnn.graph.types import FLOAT32, FLOAT64, INT64, Array, TensorType, normalize_axes, normalize_axis, require
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -139,6 +139,22 @@ class Normalize(AlongAxes):
 
     def __str__(self) -> str:
         return f"normalize over {list(self.axes)}"
+
+
+@dataclass(frozen=True)
+class NormalizingFactor(Primitive):
+    """What a normalisation multiplies each centred group by, and 0 for a constant group. Only a pass makes it."""
+
+    of: Normalize
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(FLOAT32, self.of.reduced(x).shape)
+
+    def reference(self, x: Array) -> Array:
+        return self.of.statistics(x)[2] * (np.ptp(x, self.of.axes, keepdims=True) != 0)
+
+    def __str__(self) -> str:
+        return f"normalizing factor over {list(self.of.axes)}"
 
 
 @dataclass(frozen=True)

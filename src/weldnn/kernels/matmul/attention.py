@@ -20,6 +20,8 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 _DEEPEST = 256
 """The bytes of a query, and of a row of the result, that a program holds. Longer ones are taken in parts."""
+_TAIL = 16
+"""A class token leaves one key over, or a few."""
 
 
 class Config(NamedTuple):
@@ -29,6 +31,8 @@ class Config(NamedTuple):
     stages: int
     depth: int = 0
     """If not 0, how much of a query is multiplied at a time."""
+    tail: int = 0
+    """If not 0, the keys that fill no whole block are at most this many, and take a smaller step of their own."""
 
 
 class Matrices(NamedTuple):
@@ -65,6 +69,22 @@ def _factor(block: tl.tensor, CONVERT: tl.constexpr, ELEMENT: tl.constexpr) -> t
 
 
 @triton.jit
+def _take_in(
+    state: tl.tuple, scores: tl.tensor, values: tl.tensor, NATURAL: tl.constexpr, ELEMENT: tl.constexpr
+) -> tl.tuple:
+    """Each query's highest score, sum of weights and weighted sum of values, after one more block of keys."""
+    peak, total, result = state
+    highest = tl.maximum(peak, tl.max(scores, 1))
+    shift = tl.where(highest == float("-inf"), 0.0, highest)
+    if NATURAL:
+        weights, fade = tl.exp2((scores - shift[:, None]) * LOG2_E), tl.exp2((peak - shift) * LOG2_E)
+    else:
+        weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
+    result = dot(narrow(weights, ELEMENT), values, result * fade[:, None], ELEMENT)
+    return highest, total * fade + tl.sum(weights, 1), result
+
+
+@triton.jit
 def attention(
     schedule: tl.tensor,
     q: tl.tuple,
@@ -85,6 +105,7 @@ def attention(
     BN: tl.constexpr,
     BD: tl.constexpr,
     BE: tl.constexpr,
+    TAIL: tl.constexpr,
 ) -> None:
     """Without a bias, `scale` includes log2(e). With one it cannot: a mask of the lowest float would overflow."""
     index = begin(schedule)
@@ -101,7 +122,12 @@ def attention(
     peak = tl.full((BM,), float("-inf"), tl.float32)
     total = tl.zeros((BM,), tl.float32)
     result = tl.zeros((BM, BE), tl.float32)
-    for first in range(0, keys, BN):
+    end = keys // BN * BN if TAIL else keys
+    if TAIL:  # It is loaded now, since no later step would hide the wait.
+        last = end + tl.arange(0, TAIL).to(index.dtype)
+        last_key = _factor(_block(k, k_start, last, keys, d, depth), CONVERT, ELEMENT)
+        last_values = _factor(_block(v, v_start, last, keys, e, width), CONVERT, ELEMENT)
+    for first in range(0, end, BN):
         n = first + tl.arange(0, BN).to(index.dtype)
         scores = tl.zeros((BM, BN), tl.float32)
         if DEEP:
@@ -115,16 +141,16 @@ def attention(
         scores *= scale
         if bias is not None:
             scores += widen(_block(bias, bias_start, m, queries, n, keys))
-        scores = tl.where(n[None, :] < keys, scores, float("-inf"))
-        highest = tl.maximum(peak, tl.max(scores, 1))
-        shift = tl.where(highest == float("-inf"), 0.0, highest)
-        if bias is not None:
-            weights, fade = tl.exp2((scores - shift[:, None]) * LOG2_E), tl.exp2((peak - shift) * LOG2_E)
-        else:
-            weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
-        peak, total = highest, total * fade + tl.sum(weights, 1)
+        if not TAIL:
+            scores = tl.where(n[None, :] < keys, scores, float("-inf"))
         values = _factor(_block(v, v_start, n, keys, e, width), CONVERT, ELEMENT)
-        result = dot(narrow(weights, ELEMENT), values, result * fade[:, None], ELEMENT)
+        peak, total, result = _take_in((peak, total, result), scores, values, bias is not None, ELEMENT)
+    if TAIL:
+        rest = dot(query, tl.trans(last_key), tl.zeros((BM, TAIL), tl.float32), ELEMENT) * scale
+        if bias is not None:
+            rest += widen(_block(bias, bias_start, m, queries, last, keys))
+        rest = tl.where(last[None, :] < keys, rest, float("-inf"))
+        peak, total, result = _take_in((peak, total, result), rest, last_values, bias is not None, ELEMENT)
     release(schedule)
     if ZERO_IF_MASKED:
         total = tl.where(total == 0, 1.0, total)
@@ -170,7 +196,17 @@ class FusedAttention(Task[Config]):
         configs = [config._replace(warps=min(config.warps, config.queries // 16)) for config in configs]
         if len(configs) > 1 and 2 * self._programs(configs[0]) < target.sms:
             configs.insert(0, configs[1])
-        return list(dict.fromkeys(configs))
+        keys = self.k.shape[-2]
+        fitted = [c._replace(tail=_TAIL) for c in configs if self._takes_tail(c) and 0 < keys % c.keys <= _TAIL < keys]
+        first = fitted[:1] if fitted and fitted[0]._replace(tail=0) == configs[0] else []
+        return list(dict.fromkeys(first + configs + fitted))
+
+    def _takes_tail(self, config: Config) -> bool:
+        return self.element.is_half and config.keys > _TAIL and self.q.shape[-1] <= self._held(self.q.shape[-1])
+
+    def usual(self, target: Target) -> Sequence[Config]:
+        config = self.untuned(target)
+        return [config._replace(tail=tail) for tail in (0, _TAIL)] if self._takes_tail(config) else ()
 
     def _matrices(self, x: Tensor) -> Matrices:
         batch = self.out.frame.shape[:-2]
@@ -201,6 +237,7 @@ class FusedAttention(Task[Config]):
             "BN": config.keys,
             "BD": step,
             "BE": self._held(width),
+            "TAIL": config.tail,
         }
         return Call(attention, (self._programs(config),), arguments, config.warps, config.stages)
 

@@ -18,6 +18,18 @@ _LARGEST_TILE = 1 << 16
 
 
 @triton.jit
+def _centred(value: tl.tensor, x: tl.tuple, m: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: int) -> tl.tensor:
+    """Exact for a constant group, and accurate however far a group is from zero.
+
+    Float32 has the digits to spare for a sum of halves. Anything else is first measured from its first element.
+    """
+    if x[1].dtype.element_ty.primitive_bitwidth > 16 or value.shape[1] > 8192:
+        value = tl.where(columns, value - widen(read(x, m, m * 0, rows, rows)), 0.0)
+    mean = tl.math.div_rn(tl.sum(value, 1, keep_dims=True), tl.full((1, 1), width, tl.float32))
+    return tl.where(columns, value - mean, 0.0)
+
+
+@triton.jit
 def rowwise(
     schedule: tl.tensor,
     x: tl.tuple,
@@ -40,31 +52,38 @@ def rowwise(
         total = tl.sum(powers, 1, keep_dims=True)
         value = powers * (1.0 / total) if KIND == "softmax" else value - tl.log(total)
     else:
-        # Distances from the first element are exact for a constant, and small however far the group is from zero.
-        value = tl.where(columns, value - widen(read(x, m, m * 0, rows, rows)), 0.0)
-        value = tl.where(columns, value - tl.sum(value, 1, keep_dims=True) / width, 0.0)
+        value = _centred(value, x, m, rows, columns, width)
         if KIND == "standardize":
             value *= normalizing_factor(tl.sum(value * value, 1, keep_dims=True) / width, eps)
     finish(out, (value,), operands, m, c, rows, columns)
 
 
 @triton.jit
-def softmax_mean(
+def row_statistic(
     schedule: tl.tensor,
     x: tl.tuple,
     bins: tl.tuple,
     out: tl.tuple,
+    eps: tl.tuple,
     height: int,
     width: int,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
+    """The mean of the bins under a row's softmax, or without bins its normalising factor."""
     m, c, rows, columns = tile(begin(schedule), height, BN, BM, BN)
     columns = c < width
-    value = tl.where(columns, widen(read(x, m, c, rows, columns)), float("-inf"))
-    powers = tl.exp(value - tl.max(value, 1, keep_dims=True))
-    total = tl.sum(powers * read(bins, m, c, rows, columns), 1, keep_dims=True)
-    store(out, (total / tl.sum(powers, 1, keep_dims=True),), m, m * 0, rows, rows)
+    value = widen(read(x, m, c, rows, columns))
+    if bins is not None:
+        value = tl.where(columns, value, float("-inf"))
+        powers = tl.exp(value - tl.max(value, 1, keep_dims=True))
+        total = tl.sum(powers * read(bins, m, c, rows, columns), 1, keep_dims=True)
+        result = total / tl.sum(powers, 1, keep_dims=True)
+    else:
+        value = _centred(value, x, m, rows, columns, width)
+        variance = tl.sum(value * value, 1, keep_dims=True) / width
+        result = tl.where(variance == 0, 0.0, normalizing_factor(variance, eps))
+    store(out, (result,), m, m * 0, rows, rows)
 
 
 def _tiles(x: Reader, target: Target) -> list[Tile]:
@@ -72,20 +91,28 @@ def _tiles(x: Reader, target: Target) -> list[Tile]:
     least = min(power_of_two(contiguous_rows(x)), 8)
     sizes = [_LARGEST_TILE] if target.interpreted else [2048, 1024, 4096, 8192]
     counts = dict.fromkeys(min(max(size // columns, least), height, _LARGEST_TILE // columns) for size in sizes)
-    return [Tile(rows, columns, min(max(rows * columns // 512, 1), 16)) for rows in counts]
+    tiles = [Tile(rows, columns, min(max(rows * columns // 512, 1), 16)) for rows in counts]
+    # One warp needs no shared memory to add up a row.
+    return [*tiles, Tile(1, columns, 1)] if columns == 1024 and least == 1 and not target.interpreted else tiles
+
+
+def _eps(op: Normalize) -> tuple[Real, Real]:
+    return Real(op.eps), Real(op.eps_outside)
 
 
 @dataclass(frozen=True)
-class RowwiseMean(Task[Tile]):
+class RowStatistic(Task[Tile]):
     x: Reader
-    bins: Reader
+    of: Reader | Normalize
+    """The bins of a softmax's mean, or the normalisation whose factor is wanted."""
     out: Epilogue
 
     def configs(self, target: Target) -> Sequence[Tile]:
         return _tiles(self.x, target)
 
     def call(self, config: Tile) -> Call:
-        return tiled(softmax_mean, self.out, config, x=self.x, bins=self.bins, width=Aligned(self.x.frame.width))
+        bins, eps = (self.of, None) if isinstance(self.of, Reader) else (None, _eps(self.of))
+        return tiled(row_statistic, self.out, config, x=self.x, bins=bins, eps=eps, width=Aligned(self.x.frame.width))
 
 
 @dataclass(frozen=True)
@@ -104,5 +131,5 @@ class Rowwise(Task[Tile]):
         if isinstance(self.op, Softmax):
             kind, eps = "log softmax" if self.op.log else "softmax", None
         else:
-            kind, eps = "standardize" if self.op.variance else "centre", (Real(self.op.eps), Real(self.op.eps_outside))
+            kind, eps = "standardize" if self.op.variance else "centre", _eps(self.op)
         return tiled(rowwise, self.out, config, x=self.x, eps=eps, KIND=kind)
