@@ -1,12 +1,17 @@
 """A window's cells as channels."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite
-from weldnn.graph.trace import Tracer
 from weldnn.graph.types import require
 from weldnn.graph.window import Window
+
+if TYPE_CHECKING:
+    from weldnn.graph.trace import Tracer
 
 
 @dataclass(frozen=True)

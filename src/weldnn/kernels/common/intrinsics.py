@@ -122,8 +122,6 @@ def widen(x: tl.tensor) -> tl.tensor:
         bits = x.to(tl.uint8, bitcast=True).to(tl.uint32)
         value = ((bits & 0x80) << 24 | (bits & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
         return tl.where((bits & 0x7F) == 0x7F, float("nan"), value)
-    elif x.dtype == tl.float8e4nv and arch() == 0:  # The interpreter reads NaN as 480.
-        return tl.where(tl.abs(x.to(tl.float32)) > 448.0, float("nan"), x.to(tl.float32))
     elif x.dtype.is_floating():
         return x.to(tl.float32)
     else:

@@ -12,7 +12,7 @@ from weldnn.formats.onnx.table import converts
 from weldnn.graph import activations
 from weldnn.graph.core import Value
 from weldnn.graph.counts import same
-from weldnn.graph.ops.quantize import Quantize
+from weldnn.graph.ops.quantize import Dequantize, Quantize
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import BOOL, FLOAT32, FLOAT64, FP8, DType, require
 
@@ -64,6 +64,8 @@ Rounding = Literal["up", "down", "nearest"]
 @converts("Cast")
 def cast(b: Tracer, x: Value, *, to: DType, saturate: bool = True, round_mode: Rounding = "up") -> Value:
     """`saturate` and `round_mode` concern only the 8-bit floats."""
+    if x.dtype.name == FP8 != to.name:
+        x = b.apply(Dequantize(), x, b.constant(1.0), b.constant(0.0))
     if to.name != FP8 or x.dtype == to:
         return b.cast(x, to)
     require(saturate, "casting to float8 without saturation is not supported")
