@@ -39,6 +39,12 @@ def inverted(b, stride=1, narrow=16, wide=96):
     return b.mix(conv(b, y, wide, narrow, activation="identity", residual=x if stride == 1 else None), narrow)
 
 
+def between_blocks(b):
+    """With few pixels, several programs share the second layer's filters, and each needs the first's residual."""
+    x = start(b, 24, (5, 5))
+    return conv(b, conv(b, conv(b, conv(b, x, 24, 24, 3), 24, 24, residual=x), 24, 160), 160, 8, 3)
+
+
 def stem(b, size=7, stride=2, window=3, padding=1, picture=(21, 30), filters=24, **pooling):
     y = conv(b, b.x(2, 3, *picture), 3, filters, size, stride=stride)
     return conv(b, b.max_pool(y, window, stride=2, padding=padding, **pooling), filters, 8, 3)
@@ -59,6 +65,8 @@ CASES = {
     "bottleneck": (bottleneck, {"Chain"}),
     "ragged bottleneck": (lambda b: bottleneck(b, 20, 75), {"Chain"}),
     "projection": (projected, {"Chain"}),
+    "between blocks": (between_blocks, {"Chain"}),
+    "one pixel": (lambda b: b.conv(b.x(1, 7, 1), b.w(3, 7, 5), padding=3), set()),
     "inverted residual": (inverted, {"Separable"}),
     "strided inverted residual": (lambda b: inverted(b, 2, 24, 76), {"Separable"}),
     "stem": (stem, {"PooledConvolution"}),
@@ -127,7 +135,7 @@ def test_each_fusion_in_eight_bits_gives_what_the_layers_give_apart(kernel_devic
     with forced.program(forced.choices()) as program:
         apart = program.run(case.feeds)
     for one, results in each_fused(case, kernel_device):
-        assert_within_a_step(results, apart, one.work.label, "fp8" in name)
+        assert_within_a_step(results, apart, one.work.label, "fp8" in name, layers=3)
         kinds.add(type(one.work.task).__name__)
     assert EIGHT_BITS[name][1] in kinds
 

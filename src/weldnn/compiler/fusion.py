@@ -16,10 +16,11 @@ from weldnn.graph.ops.quantize import Saturate
 from weldnn.kernels.common.access import Epilogue, Frame
 from weldnn.kernels.common.call import Target, Task
 from weldnn.kernels.common.layout import Mode, coalesce
-from weldnn.kernels.common.tensor import Storage, Tensor, tensors_in
+from weldnn.kernels.common.tensor import Storage, Tensor, tensors_in, traffic_of
 from weldnn.kernels.common.tiles import transposes
 from weldnn.kernels.conv import pooled
 from weldnn.kernels.conv.chain import Chain
+from weldnn.kernels.conv.costs import at_memory_speed
 from weldnn.kernels.conv.depthwise import Depthwise
 from weldnn.kernels.conv.implicit_gemm import Convolution
 from weldnn.kernels.conv.problem import ConvProblem, Operand
@@ -29,7 +30,8 @@ from weldnn.kernels.pooling.pool import Pooling
 
 _WIDEST = 256
 """The most channels that a program holds of a pixel at once."""
-_BYTES_A_MICROSECOND = 2.7e6
+_LEAST_GAIN = 3
+"""In microseconds, for an untuned fusion."""
 
 
 class _Run:
@@ -147,7 +149,7 @@ def _in_the_load(run: _Run, first: Epilogue, conv: ConvProblem) -> Iterator[Task
     rows, columns = frame.modes(y.layout)
     if len(rows) > 1 or columns != coalesce([Mode(frame.width, 1)]):
         return
-    pitch = rows[0].stride if rows else operand.pixel_pitch
+    pitch = rows[0].stride if rows else operand.pixel_pitch or 0
     by_rows = (
         operand.pixel_pitch == pitch
         and operand.x.shape[1] == frame.width
@@ -184,6 +186,11 @@ def _reads_own_results(works: Sequence[Work]) -> bool:
     return False
 
 
+def is_near(one: Fusion, works: Sequence[Work], target: Target) -> bool:
+    """Whether it is worth the tuner's time."""
+    return estimate(one.work, target) < 2 + 1.4 * sum(estimate(work, target) for work in works[one.start : one.stop])
+
+
 def offers(works: Sequence[Work], target: Target) -> list[Fusion]:
     if target.interpreted or not target.tensor_cores:
         return []
@@ -201,8 +208,17 @@ def offers(works: Sequence[Work], target: Target) -> list[Fusion]:
 
 def estimate(work: Work, target: Target) -> float:
     """A launch's microseconds, untuned."""
-    traffic = sum({(x.storage, x.layout): x.nbytes for x in tensors_in(work.task)}.values())
-    return max(work.task.estimate(target), 1.5 + traffic / _BYTES_A_MICROSECOND)
+    return work.task.estimate(target) or at_memory_speed(traffic_of(work.task), target)
+
+
+def untuned(works: Sequence[Work], fusions: Sequence[Fusion], target: Target) -> list[Work]:
+    """A fused kernel takes longer to compile, and its estimate is rougher. So it must gain clearly."""
+    fused = {id(one.work) for one in fusions}
+    return cheapest(
+        works,
+        fusions,
+        lambda work: estimate(work, target) * (1 + 0.05 * (id(work) in fused)) + _LEAST_GAIN * (id(work) in fused),
+    )
 
 
 def cheapest(works: Sequence[Work], fusions: Sequence[Fusion], cost: Callable[[Work], float]) -> list[Work]:

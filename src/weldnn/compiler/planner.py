@@ -39,8 +39,7 @@ def lower(
         raise ModelError(f"the model's inputs or outputs cannot be used: {reason}") from None
     apart = pipeline_normalizations(lowered.work, target)
     fusions = fusion.offers(apart, target)
-    work = fusion.cheapest(apart, fusions, lambda one: fusion.estimate(one, target))
-    return replace(lowered, work=work, apart=apart, fusions=fusions)
+    return replace(lowered, work=fusion.untuned(apart, fusions, target), apart=apart, fusions=fusions)
 
 
 def _check_ports(graph: Graph) -> None:

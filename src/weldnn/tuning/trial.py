@@ -1,6 +1,6 @@
 """Running one task's candidates on random numbers, to check and time them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,19 +97,20 @@ class _Result:
 
 
 class Trial:
-    def __init__(self, bench: Bench, untuned: Candidate) -> None:
+    def __init__(self, bench: Bench, reference: Sequence[Candidate], written: Sequence[Tensor]) -> None:
+        """The reference is the untuned kernel, or those of a fused launch's layers. It gives the expected results."""
         self._bench, self._memory = bench, dict[Storage, Allocation]()
-        self._constants: Mapping[str, Allocation] = bench.loader.constants(untuned.packings)
-        for tensor in untuned.reads + untuned.writes:
+        packings = {key: packing for one in reference for key, packing in one.packings.items()}
+        self._constants: Mapping[str, Allocation] = bench.loader.constants(packings)
+        for tensor in [tensor for one in reference for tensor in one.reads + one.writes]:
             if not tensor.storage.packing:
                 bench.scramble(self._allocation(tensor.storage), tensor.element)
-        graph = self._graph(untuned, 1)
-        self._repeats = int(np.clip(300e-6 / graph.seconds(1), 2, 16))
-        written = {tensor.storage: tensor.element for tensor in untuned.writes}
-        self._results = [_Result(bench, self._memory[storage], element) for storage, element in written.items()]
+        self._repeats = int(np.clip(300e-6 / sum(self._graph(one, 1).seconds(1) for one in reference), 2, 16))
+        elements = {tensor.storage: tensor.element for tensor in written}
+        self._results = [_Result(bench, self._memory[storage], element) for storage, element in elements.items()]
 
     def seconds(self, candidate: Candidate, runs: int) -> float | None:
-        """A candidate's time; None if it differs from the untuned kernel by more than rounding, or from itself."""
+        """A candidate's time; None if it differs from the reference by more than rounding, or from itself."""
         bench, graph = self._bench, self._graph(candidate, self._repeats)
         for result in self._results:
             bench.scramble(result.memory, result.element)

@@ -19,6 +19,7 @@ import numpy as np
 from weldnn.compiler import fusion, planner
 from weldnn.compiler.assemble import Choice
 from weldnn.compiler.lowering import Lowered, Work
+from weldnn.kernels.common.call import Target
 from weldnn.plan.plan import Launch, Schedule
 from weldnn.runtime.executable import Executable
 from weldnn.toolchain import cache, triton_internals
@@ -38,13 +39,15 @@ log = logging.getLogger("weldnn.tune")
 @dataclass
 class _Problem:
     work: Work
+    layers: Sequence[Work]
+    """Itself, or what it fuses."""
+    target: Target
     configs: Sequence[Any]
-    """The first is the untuned one."""
     times: dict[Choice, float] = field(default_factory=dict)
 
     @functools.cached_property
-    def untuned(self) -> Candidate:
-        return Candidate.of(self.work, Choice(self.configs[0]))
+    def reference(self) -> list[Candidate]:
+        return [Candidate.of(work, Choice(work.task.untuned(self.target))) for work in self.layers]
 
     def ranking(self) -> list[Choice]:
         return sorted(self.times, key=self.times.__getitem__)
@@ -63,8 +66,10 @@ class Tuner:
     def choose(self, lowered: Lowered) -> tuple[Lowered, list[Choice]]:
         """The launches, fused or apart, and each one's kernel."""
         target = self._loader.target
+        lowered = replace(lowered, fusions=[x for x in lowered.fusions if fusion.is_near(x, lowered.apart, target)])
         keys, chosen, problems = dict[int, str](), dict[str, tuple[Choice, float]](), dict[str, _Problem]()
-        for work in *lowered.apart, *(one.work for one in lowered.fusions):
+        fused = [(one.work, lowered.apart[one.start : one.stop]) for one in lowered.fusions]
+        for work, layers in *((work, [work]) for work in lowered.apart), *fused:
             untuned = work.task.untuned(target)
             specialized = Candidate.of(work, Choice(untuned, specialized=True))
             if not (work.task.tunable and specialized.takes_noise):
@@ -77,7 +82,7 @@ class Tuner:
                 index, is_specialized, seconds = json.loads(stored)
                 chosen[key] = Choice(configs[index], is_specialized), seconds
             elif key not in problems:
-                problems[key] = _Problem(work, configs)
+                problems[key] = _Problem(work, layers, target, configs)
 
         def cost(work: Work) -> float:
             key = keys.get(id(work), "")
@@ -140,9 +145,10 @@ class Tuner:
         self, title: str, problems: Mapping[str, _Problem], choices: Mapping[str, Iterable[Choice]], runs: int
     ) -> None:
         entrants = {key: [Candidate.of(problems[key].work, choice) for choice in choices[key]] for key in problems}
-        needed = [candidate for key, problem in problems.items() for candidate in (problem.untuned, *entrants[key])]
+        needed = [candidate for key, problem in problems.items() for candidate in (*problem.reference, *entrants[key])]
         needed += [
-            comparison(element, 1) for element in {t.element for p in problems.values() for t in p.untuned.writes}
+            comparison(element, 1)
+            for element in {t.element for p in problems.values() for one in p.reference for t in one.writes}
         ]
         kernels = {candidate.launch.kernel for candidate in needed} - self._bench.functions.keys()
         with progress(f"Compiling {len(kernels)} kernels", len(kernels)) as advance:
@@ -152,12 +158,13 @@ class Tuner:
             log.debug("%s cannot be built: %s", kernel.name, reason)
         with progress(f"{title} for {len(problems)} layers", len(problems)) as advance:
             for key, problem in problems.items():
-                if problem.untuned.launch.kernel in self._bench.functions:
-                    self._time(problem, [c for c in entrants[key] if c.launch.kernel in self._bench.functions], runs)
+                built = [c for c in entrants[key] if c.launch.kernel in self._bench.functions]
+                if built and all(one.launch.kernel in self._bench.functions for one in problem.reference):
+                    self._time(problem, built, runs)
                 advance()
 
     def _time(self, problem: _Problem, candidates: Sequence[Candidate], runs: int) -> None:
-        trial = Trial(self._bench, problem.untuned)
+        trial = Trial(self._bench, problem.reference, candidates[0].writes)
         for candidate in candidates:
             if (seconds := trial.seconds(candidate, runs)) is None:
                 log.warning("%s: dropped %s, whose results are off", problem.work.where, candidate.choice.config)

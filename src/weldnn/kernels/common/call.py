@@ -135,7 +135,7 @@ class Task(ABC, Generic[Config]):
         return ()
 
     def estimate(self, target: Target) -> float:
-        """Its microseconds untuned, were memory no limit. Layers are fused or not by it."""
+        """Its microseconds untuned, by which layers are fused or not; 0 if only memory bounds it."""
         return 0
 
     @property

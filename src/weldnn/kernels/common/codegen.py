@@ -2,11 +2,12 @@
 
 import functools
 import math
+from collections import Counter
 from typing import Any
 
 from weldnn.graph.elements import BOOL, Element
 from weldnn.graph.ops.fused import Step
-from weldnn.graph.ops.pointwise import Cast
+from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.quantize import Dequantize, Saturate, limits
 from weldnn.graph.types import FLOAT32, FP8, Array, DType
 from weldnn.kernels.common import scalar
@@ -170,10 +171,15 @@ def _literal(number: Array) -> str:
 
 @functools.lru_cache(maxsize=512)
 def _steps(steps: tuple[Step, ...], first: int, approx: bool) -> tuple[str, ...]:
-    return tuple(f"r{register} = {_step(step, approx)}" for register, step in enumerate(steps, first))
+    uses, lines = Counter(register for step in steps for register in step.operands), []
+    added = {register for step in steps if step.op in (Map("add"), Map("sub")) for register in step.operands}
+    for register, step in enumerate(steps, first):
+        is_shared = step.op == Map("mul") and uses[register] > 1 and register in added
+        lines.append(f"r{register} = {_step(step, approx, is_shared)}")
+    return tuple(lines)
 
 
-def _step(step: Step, approx: bool) -> str:
+def _step(step: Step, approx: bool, is_shared: bool) -> str:
     operands = [f"r{register}" for register in step.operands]
     if isinstance(step.op, Dequantize):
         return f"decode({operands[0]}, {operands[2]}) * {operands[1]}"
@@ -186,7 +192,7 @@ def _step(step: Step, approx: bool) -> str:
             return f"{operands[0]} != 0"
         converted = f"{operands[0]}.to({register_type(step.op.dtype)})"
         return f"widen(narrow({converted}, 'fp16'))" if step.op.dtype == "float16" else converted
-    function = step.op.function
+    function = "rounded_mul" if is_shared else step.op.function
     if function in _OPERATORS:
         return " ".join([operands[0], _OPERATORS[function], *operands[1:]])
     if approx and hasattr(scalar, f"approx_{function}"):

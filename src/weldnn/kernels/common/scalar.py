@@ -25,6 +25,15 @@ def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """For a product that is used twice. Fused into one sum and not the other, it would differ from itself."""
+    if intrinsics.arch() > 0 and a.dtype.is_floating():
+        return libdevice.mul_rn(a, b)
+    else:
+        return a * b
+
+
+@triton.jit
 def pow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     size = tl.where((b == 0) | (tl.abs(a) == 1), 1.0, tl.exp2(b * tl.log2(tl.abs(a))))
     whole = tl.floor(b) == b

@@ -104,3 +104,8 @@ def tensors_in(thing: object) -> list[Tensor]:
         elif is_dataclass(one) and type(one).__module__.startswith("weldnn.kernels"):
             pending += vars(one).values()
     return found
+
+
+def traffic_of(thing: object) -> int:
+    """The bytes that a task must move."""
+    return sum({(x.storage, x.layout): x.nbytes for x in tensors_in(thing)}.values())

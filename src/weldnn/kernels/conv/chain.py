@@ -6,17 +6,20 @@ the body alone loads its pixels once, and its residuals ahead.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from weldnn.graph.types import Shape
 from weldnn.kernels.common.access import store
 from weldnn.kernels.common.call import Call, Size, Target, cdiv
 from weldnn.kernels.common.intrinsics import dot, no_sums, prefetch, program, release, wait
-from weldnn.kernels.common.tensor import Tensor
+from weldnn.kernels.common.tensor import Tensor, traffic_of
+from weldnn.kernels.conv.costs import COSTS, in_lines
 from weldnn.kernels.conv.dense import (
     Columns,
     Filters,
@@ -26,7 +29,6 @@ from weldnn.kernels.conv.dense import (
     columns_of,
     filters_of,
     handed_on,
-    in_waves,
     load_filters,
     side,
 )
@@ -100,7 +102,7 @@ def chain(
             False,
             ELEMENT,
         )
-        first = handed_on(head_out, (total,), m, n, rows & (tl.program_id(1) == 0), head.columns)
+        first = handed_on(head_out, (total,), m, n, rows, rows & (tl.program_id(1) == 0), head.columns)
     tiles: tl.tuple = ()
     for i in tl.static_range(len(terms)):
         if terms[i].loaded:
@@ -126,7 +128,7 @@ def chain(
             store(out, values, m, c, rows, c < columns.width)
         else:
             filters = load_filters(tail.filters, start, tl.arange(0, tail.columns.block)[None, :])
-            last = dot(handed_on(out, values, m, c, rows, columns), filters, last, ELEMENT)
+            last = dot(handed_on(out, values, m, c, rows, rows, columns), filters, last, ELEMENT)
     release(schedule)
     if tail is not None:
         across = tl.arange(0, tail.columns.block)[None, :]
@@ -141,58 +143,71 @@ class Chain(Layers):
     from_head: int = -1
     """Which of the body's operands the head makes."""
 
+    @cached_property
     def _depths(self) -> list[int]:
         return [
             side(self.head.width if self.head and index == self.from_head else operand.channels, self.body.element)
             for index, operand in enumerate(self.body.operands)
         ]
 
-    def _sides(self) -> tuple[int, int, int]:
-        """The head's columns, the body's depth and the tail's columns."""
+    @cached_property
+    def _sides(self) -> tuple[int, int, int, int]:
+        """The head's columns, the body's depth, the bytes of residuals for each result, and the tail's columns."""
         head, tail = (side(end.width, end.element) if end else 0 for end in (self.head, self.tail))
-        return head, sum(self._depths()), tail
-
-    def _residual_bytes(self) -> int:
         out = self.body.out
-        return sum(x.element.size for x in out.operands if isinstance(x, Tensor) and x.shape == out.frame.shape)
+        residuals = sum(x.element.size for x in out.operands if isinstance(x, Tensor) and x.shape == out.frame.shape)
+        return head, sum(self._depths), residuals, tail
 
-    def _together(self, config: FusedConfig, target: Target) -> int:
-        """How many programs fit on an SM."""
-        (head, depth, tail), size, threads = self._sides(), self.body.element.size, 32 * config.warps
+    def traffic(self, config: FusedConfig) -> float:
+        return in_lines(self._bytes, config.columns, self.body.width, self.body.element.size)
+
+    @cached_property
+    def _bytes(self) -> int:
+        loaded = (operand.x for index, operand in enumerate(self.body.operands) if index != self.from_head)
+        return traffic_of((self.head, *loaded, self.body.out, self.tail and self.tail.out))
+
+    def together(self, config: FusedConfig, target: Target) -> int:
+        (head, depth, residuals, tail), size, threads = self._sides, self.body.element.size, 32 * config.warps
         rows, columns = config.rows, config.columns
         sums = rows * (columns * (self.body.out.values + 0.75) + tail + depth * size / 4) / threads
         registers = 40 + max(sums, 1.5 * rows * head / threads)
-        stage = columns * ((depth + tail) * size + rows * self._residual_bytes())
-        shared = config.stages * stage + rows * (depth + columns) * size
+        stage = columns * (depth + tail) * size * config.stages + columns * rows * residuals * (config.stages - 1)
+        shared = stage + rows * (depth - head + columns) * size
         shared = max(shared, bool(head) * max(config.stages, 3) * (rows + head) * _HEAD_DEPTH)
         return int(min(target.shared_memory / shared, 65536 / (registers * threads))) if registers < 256 else 0
 
-    def fitting(self, target: Target) -> Iterator[FusedConfig]:
-        widest = side(self.body.width, self.body.element)
-        for (rows, warps), columns, stages in itertools.product(((64, 4), (128, 4), (128, 8)), (32, 64, 128), (2, 3)):
-            config = FusedConfig(rows, min(columns, widest), warps, stages)
-            if self._together(config, target):
-                wanted = target.sms * (1 if self.head else self._together(config, target))
-                room = 1 if self.tail else max(1, wanted // cdiv(self.body.pixels, rows))
-                yield config._replace(spread=cdiv(cdiv(self.body.width, config.columns), room))
+    def tiles(self, target: Target) -> Iterator[FusedConfig]:
+        width, widest = self.body.width, side(self.body.width, self.body.element)
+        for (rows, warps), columns, stages in itertools.product(
+            ((64, 4), (128, 4), (128, 8)), (32, 64, 128), (2, 3, 4)
+        ):
+            config, blocks = FusedConfig(rows, min(columns, widest), warps, stages), cdiv(width, min(columns, widest))
+            wanted = 0 if self.tail else target.sms * (1 if self.head else self.together(config, target))
+            spread = cdiv(blocks, max(1, wanted // cdiv(self.body.pixels, rows)))
+            if self.head or self.tail or spread > 2:
+                yield config._replace(spread=spread)
 
-    def _programs(self, config: FusedConfig) -> tuple[int, int]:
+    def grid(self, config: FusedConfig) -> Shape:
         return cdiv(self.body.pixels, config.rows), cdiv(cdiv(self.body.width, config.columns), config.spread)
 
-    def microseconds(self, config: FusedConfig, target: Target) -> float:
-        (head, depth, tail), size = self._sides(), self.body.element.size
+    def times(self, config: FusedConfig) -> tuple[Sequence[float], float]:
+        (head, depth, residuals, tail), size = self._sides, self.body.element.size
         deep, columns = self.head.operands[0].depth if self.head else 0, config.spread * config.columns
         weights = (deep * head + columns * (depth + tail)) * size
-        busy = config.rows * weights / 7e6 + (weights + config.rows * deep * size) / 1.2e5
-        busy += config.rows * (head + columns + tail) / 3e4
-        latency = 1.5 + (0.5 * config.spread + 0.1 * cdiv(deep * size, _HEAD_DEPTH)) / config.stages**0.5
-        down, across = self._programs(config)
-        return in_waves(down * across, self._together(config, target), busy, latency, target)
+        results = config.rows * (head + columns * (self.body.out.values + bool(residuals)) + tail)
+        busy = (
+            config.rows * weights / 2e6 * COSTS.chain_products,
+            results / 1e3 * COSTS.chain_results,
+            (weights + config.rows * deep * size) / 1e3 * COSTS.chain_kilobyte,
+        )
+        steps = config.spread * COSTS.chain_block / (config.stages - 1)
+        steps += cdiv(deep * size, _HEAD_DEPTH) * COSTS.chain_step / max(config.stages - 1, 2)
+        return busy, COSTS.chain_wave + steps + results / (32 * config.warps) * COSTS.chain_in_a_thread
 
     def call(self, config: FusedConfig) -> Call:
         head, body, tail, element = self.head, self.body, self.tail, self.body.element
         terms = []
-        for index, (operand, depth) in enumerate(zip(body.operands, self._depths(), strict=True)):
+        for index, (operand, depth) in enumerate(zip(body.operands, self._depths, strict=True)):
             source = source_of(operand, depth, in_memory=index != self.from_head)
             terms.append(Term(source, filters_of(operand, depth), index != self.from_head))
         step = min(_HEAD_DEPTH // element.size, side(head.operands[0].depth, element)) if head else 0
@@ -211,7 +226,7 @@ class Chain(Layers):
             "APART": body.apart,
             "ELEMENT": element,
         }
-        return Call(chain, self._programs(config), arguments, config.warps, max(config.stages, 3))
+        return Call(chain, self.grid(config), arguments, config.warps, max(config.stages, 3))
 
     @property
     def flops(self) -> int:

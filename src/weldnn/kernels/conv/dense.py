@@ -9,10 +9,15 @@ import triton
 import triton.language as tl
 
 from weldnn.graph.elements import Element
+from weldnn.graph.types import Shape
 from weldnn.kernels.common.access import fetch, pass_on
 from weldnn.kernels.common.call import Aligned, Size, Target, Task, power_of_two
 from weldnn.kernels.common.tensor import Tensor
+from weldnn.kernels.conv.costs import in_waves
 from weldnn.kernels.conv.problem import ConvProblem, Operand
+
+RANKED = 8
+"""How many of the estimate's best configurations are timed."""
 
 
 class Filters(NamedTuple):
@@ -63,9 +68,11 @@ def load_filters(filters: tl.tuple, first: int, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def handed_on(out: tl.tuple, values: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, of: tl.tuple) -> tl.tensor:
-    """Applies an epilogue, and gives what the next layer takes. It has zeros past the last channel."""
-    x = pass_on(out, values, fetch(out, m, c, rows, c < of.width), m, c, rows, c < of.width)
+def handed_on(
+    out: tl.tuple, values: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor, stored: tl.tensor, of: tl.tuple
+) -> tl.tensor:
+    """Applies an epilogue, storing some rows, and gives the next layer's input, with zeros past the last channel."""
+    x = pass_on(out, values, fetch(out, m, c, rows, c < of.width), m, c, stored, c < of.width)
     return tl.where(c < of.count, x, tl.zeros_like(x)) if of.ragged else x
 
 
@@ -82,23 +89,34 @@ class Layers(Task[FusedConfig]):
     """Several layers in one launch. They can also run apart, so it may have no configuration that fits."""
 
     @abstractmethod
-    def fitting(self, target: Target) -> Iterable[FusedConfig]: ...
+    def tiles(self, target: Target) -> Iterable[FusedConfig]: ...
 
     @abstractmethod
+    def together(self, config: FusedConfig, target: Target) -> int:
+        """How many programs fit on an SM."""
+
+    @abstractmethod
+    def grid(self, config: FusedConfig) -> Shape: ...
+
+    @abstractmethod
+    def times(self, config: FusedConfig) -> tuple[Sequence[float], float]:
+        """The microseconds for which a program keeps some units of its SM busy, and those for which it waits."""
+
+    @abstractmethod
+    def traffic(self, config: FusedConfig) -> float: ...
+
     def microseconds(self, config: FusedConfig, target: Target) -> float:
-        """Roughly, were memory no limit."""
+        programs, together = math.prod(self.grid(config)), self.together(config, target)
+        return in_waves(programs, together, *self.times(config), self.traffic(config), target)
 
     def configs(self, target: Target) -> Sequence[FusedConfig]:
-        return sorted(set(self.fitting(target)), key=lambda config: (self.microseconds(config, target), config))[:8]
+        if target not in (known := self.__dict__.setdefault("_configs", {})):
+            fitting = {config for config in self.tiles(target) if self.together(config, target)}
+            known[target] = sorted(fitting, key=lambda config: (self.microseconds(config, target), config))[:RANKED]
+        return known[target]
 
     def estimate(self, target: Target) -> float:
         return self.microseconds(self.untuned(target), target)
 
     def usual(self, target: Target) -> Sequence[FusedConfig]:
         return self.configs(target)[:1]
-
-
-def in_waves(programs: int, together: int, busy: float, latency: float, target: Target) -> float:
-    """The time of programs that each keep an SM busy for so long, and besides wait for so long."""
-    each = math.ceil(programs / target.sms)
-    return each * busy + math.ceil(each / together) * latency

@@ -13,9 +13,10 @@ from weldnn.graph.window import Window
 from weldnn.kernels.common.access import Epilogue, fetch, finish, tile
 from weldnn.kernels.common.call import Aligned, Call, Real, Size, Target, Task, cdiv
 from weldnn.kernels.common.intrinsics import load_numbers, prefetch, program, release, wait
-from weldnn.kernels.common.tensor import Tensor
+from weldnn.kernels.common.tensor import Tensor, traffic_of
 from weldnn.kernels.common.tiles import tile_width, tiles
 from weldnn.kernels.common.window import UNIT_AXIS, check_axes, window_axes
+from weldnn.kernels.conv.costs import at_memory_speed
 
 
 class Config(NamedTuple):
@@ -144,7 +145,7 @@ class Depthwise(Task[Config]):
         return list(dict.fromkeys(_ranked(programs, 2 * target.sms * 2 ** (n / 4))[0] for n in range(-16, 17)))
 
     def estimate(self, target: Target) -> float:
-        return 2 + self.flops / (1.2e5 * target.sms)
+        return at_memory_speed(traffic_of(self), target, 1.5 + self.flops / (1.1e5 * target.sms))
 
     def _runs(self) -> list[int]:
         window, output = self.window, (1, *self.window.output(self.x.shape[2:]))
@@ -172,12 +173,13 @@ class Depthwise(Task[Config]):
             "out": self.out,
             "depth": depth,
             "down": down,
-            "across": across,
+            "across": across._replace(pitch=x.layout.strides[-1]),
             "picture": Aligned(x.layout.strides[0]),
             "strips": Size(strips),
-            "width": Aligned(width),
-            "readable": Aligned(min(x.width * multiplier, self.w.width)),
-            "tap_pitch": Aligned(self.w.width),
+            # What follows from the channels is compiled in. It is the same at every input size, and saves a third.
+            "width": width,
+            "readable": min(x.width * multiplier, self.w.width),
+            "tap_pitch": self.w.width,
             "kilobytes": Size(self.w.storage.nbytes >> 10 if self.w.storage.kind == "constant" else 0),
             "zero": Real(self.zero) if self.zero else 0.0,
             "MULTIPLIER": multiplier,

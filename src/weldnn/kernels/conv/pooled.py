@@ -7,23 +7,30 @@ The even and the odd columns are worked out apart, so that a pooled pixel's two 
 window of three also takes its neighbour's first, so a tile then yields one pixel less than it holds.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import triton
 import triton.language as tl
 
+from weldnn.graph.types import Shape
 from weldnn.graph.window import Window
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, fetch, pass_on, store
 from weldnn.kernels.common.call import Call, Size, Target, cdiv
 from weldnn.kernels.common.intrinsics import dot, narrow, no_sums, program, release, saturate, wait, widen
-from weldnn.kernels.conv.dense import FusedConfig, Layers, columns_of, in_waves, side
+from weldnn.kernels.common.tensor import traffic_of
+from weldnn.kernels.conv.costs import COSTS
+from weldnn.kernels.conv.dense import FusedConfig, Layers, columns_of, side
 from weldnn.kernels.conv.problem import ConvProblem
 from weldnn.kernels.conv.sources import source_of
 
 _DEEPEST = 32
 """The most elements in one row of the convolution's window."""
+_WHOLE = tl.constexpr(1536.0)
+"""Near this, float16 has just the whole numbers."""
 
 
 @triton.jit
@@ -36,17 +43,14 @@ def _quarters(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _side_by_side(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
-    joined = tl.join(tl.join(first, third), tl.join(second, fourth))
-    return joined.permute(0, 2, 3, 1).reshape(first.shape[0], 4 * first.shape[1])
-
-
-@triton.jit
-def _rounded(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+def _held(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """Rounded as it would be stored, and in float16 where that holds it, which takes half the registers."""
     if STORED == "i8":
-        return saturate(x, tl.int8, -128, 127)
+        return (x + _WHOLE).to(tl.float16)
+    elif STORED == "fp16" or STORED == "fp8":
+        return widen(narrow(x, STORED)).to(tl.float16)
     else:
-        return narrow(x, STORED)
+        return widen(narrow(x, STORED))
 
 
 @triton.jit
@@ -87,10 +91,12 @@ def conv_pool(
 
     kept, live = (place < YIELD) & (left < width), c < columns.width
     operands = fetch(inner, left, c, kept, live)
-    lowest, zeros = tl.full((BM, columns.block), float("-inf"), tl.float32), tl.zeros((BM, columns.block), tl.float32)
+    lowest = _held(tl.full((BM, columns.block), float("-inf"), tl.float32), STORED)
     even, odd = lowest, lowest
-    pending = (no_sums(BM, 4 * columns.block, ELEMENT), no_sums(BM, 4 * columns.block, ELEMENT))
     LAG: tl.constexpr = (down.taps - 1) // down.step
+    pending: tl.tuple = ()
+    for _ in tl.static_range(2 * LAG):
+        pending = pending + (no_sums(BM, columns.block, ELEMENT),)
     for step in range(-LAG, 2 * tl.minimum(run, height - top) + WINDOW - 2):
         row = 2 * top - PADS // 2 + step
         y = (row + LAG) * down.step - down.pad + k[None, :] // BK
@@ -102,18 +108,23 @@ def conv_pool(
             here = (pixel[None, :] < across.taps) & ((first + pixel[None, :]).to(tl.uint32) < across.size)
             pixels = source.x + (picture * source.picture + y * down.pitch + first * source.channels + along)
             a = tl.load(pixels, here & (y.to(tl.uint32) < down.size), 0.0)
-            sums = _quarters(dot(a, filters, pending[phase], ELEMENT))
-            later = later + (_side_by_side(zeros, sums[0], sums[1], sums[2]),)
+            shares = _quarters(dot(a, filters, no_sums(BM, 4 * columns.block, ELEMENT), ELEMENT))
+            sums = (shares[0],)
+            for i in tl.static_range(LAG):
+                sums = sums + (pending[phase * LAG + i] + shares[i + 1],)
+                later = later + (sums[i],)
             real = (column.to(tl.uint32) < across.output) & (row.to(tl.uint32) < down.output) & (step >= 0)
-            values = values + (tl.where(real, pass_on(inner, (sums[LAG],), operands, left, c, kept, live), lowest),)
+            value = _held(pass_on(inner, (sums[LAG],), operands, left, c, kept, live), STORED)
+            values = values + (tl.where(real, value, lowest),)
         pending = later
         even, odd = scalar.max(even, values[0]), scalar.max(odd, values[1])
         if (step >= WINDOW - 1) & ((step - WINDOW) % 2 != 0):
-            result = widen(_rounded(scalar.max(even, odd), STORED))
+            result = scalar.max(even, odd)
             if WINDOW == 3:
                 neighbours = tl.broadcast_to(tl.minimum(place + 1, BM - 1), even.shape)
-                result = scalar.max(result, widen(tl.gather(_rounded(even, STORED), neighbours, 0)))
-            store(out, (result,), (picture * height + top + (step + 1 - WINDOW) // 2) * width + left, c, kept, live)
+                result = scalar.max(result, tl.gather(even, neighbours, 0))
+            pooled = saturate(widen(result) - _WHOLE, tl.int8, -128, 127) if STORED == "i8" else widen(result)
+            store(out, (pooled,), (picture * height + top + (step + 1 - WINDOW) // 2) * width + left, c, kept, live)
             if WINDOW == 3:
                 even, odd = values[0], values[1]
             else:
@@ -146,23 +157,40 @@ class PooledConvolution(Layers):
         operand = self.conv.operands[0]
         return side(operand.window.size[1] * operand.channels, self.conv.element)
 
-    def _programs(self, config: FusedConfig) -> tuple[int, int]:
+    def grid(self, config: FusedConfig) -> Shape:
         batch, _, height, width = self.out.frame.shape
         tiles = cdiv(width, config.rows + 2 - self.pool.size[0])
         return batch * cdiv(height, config.spread) * tiles, cdiv(self.out.width, config.columns)
 
-    def fitting(self, target: Target) -> Iterator[FusedConfig]:
-        height = self.out.frame.shape[2]
-        for columns, stages in (32, 3), (32, 4), (16, 3):
-            config = FusedConfig(64, min(columns, side(self.out.width, self.conv.element)), 4, stages)
-            runs = (config._replace(spread=cdiv(height, strips)) for strips in range(1, height + 1))
-            yield min(runs, key=lambda one: self.microseconds(one, target))
+    def traffic(self, config: FusedConfig) -> float:
+        return self._bytes
 
-    def microseconds(self, config: FusedConfig, target: Target) -> float:
-        window, (down, across) = self.conv.operands[0].window, self._programs(config)
+    @cached_property
+    def _bytes(self) -> int:
+        return traffic_of((self.conv, self.out))
+
+    def together(self, config: FusedConfig, target: Target) -> int:
+        shared = (
+            self.conv.operands[0].window.strides[0]
+            * self._depth
+            * 4
+            * (config.rows * config.stages + 2 * config.columns)
+        )
+        return min(target.shared_memory // (shared + 4096), 2 + (config.columns < 32))
+
+    def tiles(self, target: Target) -> Iterator[FusedConfig]:
+        height = self.out.frame.shape[2]
+        for columns, stages in (32, 3), (32, 4), (16, 4):
+            config = FusedConfig(64, min(columns, side(self.out.width, self.conv.element)), 4, stages, height)
+            if columns == 16 or (target.arch == 90 and self.stored not in ("bf16", "fp32")):  # Others would spill.
+                room = target.sms * self.together(config, target) // math.prod(self.grid(config))
+                yield config._replace(spread=cdiv(height, max(room, 1)))
+
+    def times(self, config: FusedConfig) -> tuple[Sequence[float], float]:
+        window = self.conv.operands[0].window
         steps = 2 * config.spread + self.pool.size[0] - 2 + (window.size[0] - 1) // window.strides[0]
-        busy = config.rows * (window.strides[0] * self._depth + 16) * (config.columns + 4) / 4.5e5
-        return in_waves(down * across, 2 + (config.columns < 32), steps * busy, 2 + 0.1 * steps, target)
+        products = 8 * config.rows * (window.strides[0] * self._depth + 16) * config.columns
+        return [steps * products / 1e6 * COSTS.pooled_products], COSTS.pooled_wave + steps * COSTS.pooled_step
 
     def call(self, config: FusedConfig) -> Call:
         (top, _), (left, _) = self.pool.pads
@@ -184,7 +212,7 @@ class PooledConvolution(Layers):
             "STORED": self.stored,
             "ELEMENT": self.conv.element,
         }
-        return Call(conv_pool, self._programs(config), arguments, config.warps, config.stages, cached=True)
+        return Call(conv_pool, self.grid(config), arguments, config.warps, config.stages, cached=True)
 
     @property
     def flops(self) -> int:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from weldnn.graph.elements import FP32, Element
 from weldnn.graph.window import Window
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
-from weldnn.kernels.common.tensor import Tensor
+from weldnn.kernels.common.tensor import Tensor, traffic_of
 from weldnn.kernels.conv import tma
+from weldnn.kernels.conv.costs import COSTS, in_lines, in_waves
 from weldnn.kernels.conv.problem import ConvConfig, ConvProblem
 
 _Tile = tuple[int, int, int, int, int]
@@ -100,6 +101,7 @@ class Extents(NamedTuple):
     scatters: bool
     sums: int
     """How many it keeps apart for each result."""
+    traffic: int
     made: bool
     """Whether the pixels are worked out as they are loaded."""
     tma_sizes: tuple[int, ...]
@@ -112,7 +114,16 @@ class Extents(NamedTuple):
         residuals = [x.element.size for x in out.operands if isinstance(x, Tensor) and x.shape == out.frame.shape]
         common = problem.pixels, problem.width, problem.groups, problem.element
         return cls(
-            *common, windows, channels, depths, tuple(residuals), out.scatters, out.values, bool(problem.before), sizes
+            *common,
+            windows,
+            channels,
+            depths,
+            tuple(residuals),
+            out.scatters,
+            out.values,
+            traffic_of(problem),
+            bool(problem.before),
+            sizes,
         )
 
 
@@ -134,9 +145,15 @@ def _programs(problem: Extents, config: ConvConfig) -> int:
     return down * cdiv(problem.width, config.columns) * problem.groups * config.split_k
 
 
+def _held(problem: Extents, config: ConvConfig) -> float:
+    """A thread's registers, where the tensor cores read their operands from shared memory."""
+    each = problem.sums + sum(problem.residuals) / 4 * (1 if config.early else 0.5)
+    return (40 if config.box else 64) + config.rows * config.columns / (32 * config.warps) * each
+
+
 def _together(problem: Extents, config: ConvConfig, target: Target) -> int:
     """How many programs fit on one SM."""
-    registers = 32 * config.warps * 56 + config.rows * config.columns * (0.2 + problem.sums + 0.5 * config.early)
+    registers = 32 * config.warps * min(_held(problem, config), 255)
     fitting = min(target.shared_memory // _shared_bytes(problem.element, config), int(65536 // registers))
     return config.persistent // target.sms or max(1, fitting)
 
@@ -165,22 +182,32 @@ def _within_registers(problem: Extents, config: ConvConfig) -> ConvConfig | None
 
 
 def microseconds(problem: Extents, config: ConvConfig, target: Target) -> float:
-    """Microseconds, roughly; it only has to rank. The numbers are a least-squares fit to timings on an H100."""
-    rows, area, steps = config.rows, config.rows * config.columns, _steps(problem, config)
+    """Roughly, on an H100."""
+    rows, area, size = config.rows, config.rows * config.columns, problem.element.size
     if config.box:  # A narrow part is bound by reading the filters again from shared memory.
         rows = sum(max(part.pixels, 32 + part.pixels // 2) for part in tma.parts_of(config.box))
-    elif rows < 64 and target.tensor_cores:  # It takes the older, slower instructions.
-        rows *= 7
-    passes = (8 if problem.element is FP32 else problem.element.size / 2) if target.tensor_cores else 40
-    compute = rows * config.columns * config.depth * passes / 4.2e6
-    load = (config.rows + config.columns) * config.depth * problem.element.size / (2.2e5 if config.box else 1.2e5)
+    passes = (8 if problem.element is FP32 else size / 2) if target.tensor_cores else 40
+    passes *= COSTS.older_instructions if config.rows < 64 and target.tensor_cores and not config.box else 1
+    compute = rows * config.columns * config.depth * passes * COSTS.million_products / 1e6
+    kilobytes = (config.rows + config.columns) * config.depth * size / 1e3
+    if config.box:
+        load = kilobytes * COSTS.kilobyte_by_tma + (config.rows + config.columns) * COSTS.tma_row
+    else:
+        copies = 16 / math.gcd(problem.channels[0] * size, 16)
+        load = kilobytes * COSTS.kilobyte_by_pointers * (1 + (copies - 1) * COSTS.narrow_loads)
     if problem.made:  # A window's pixels are then loaded one number at a time.
-        compute += config.rows * config.depth / (3e4 if problem.windows[0].taps == 1 else 4e3)
-    each = cdiv(_programs(problem, config), target.sms)
-    busy = each * (steps * math.hypot(compute, load) + area * min(problem.element.size, 2) / 19800)
-    latency = (1.35 if config.persistent else 1.9) + steps * 0.1 / (config.stages - 1)
-    merging = 2 + config.split_k * area / 2e4 if config.split_k > 1 else 0
-    return busy + cdiv(each, _together(problem, config, target)) * latency + merging + 0.35 * bool(config.box)
+        made = COSTS.thousand_made if problem.windows[0].taps == 1 else COSTS.thousand_gathered
+        compute += config.rows * config.depth * made / 1e3
+    steps, results = _steps(problem, config), area * problem.sums
+    storing = results * COSTS.thousand_results + area * len(problem.residuals) * COSTS.thousand_residuals
+    storing *= 1 + COSTS.spilled * max(0, _held(problem, config) - 224)
+    busy = steps * math.hypot(compute, load), storing / 1e3
+    latency = (COSTS.persistent_wave if config.persistent else COSTS.wave) + steps * COSTS.step / (config.stages - 1)
+    latency += COSTS.late_operands * (not config.early) * (1 + 2 * len(problem.residuals))
+    programs, together = _programs(problem, config), _together(problem, config, target)
+    merging = COSTS.merging + config.split_k * area * COSTS.thousand_merged / 1e3 if config.split_k > 1 else 0
+    traffic = in_lines(problem.traffic, config.columns, problem.width, size)
+    return in_waves(programs, together, busy, latency, traffic, target) + merging + COSTS.tma * bool(config.box)
 
 
 def _fitted(problem: Extents, target: Target, tiles: Sequence[_Tile], deepest: int) -> list[ConvConfig]:
@@ -299,10 +326,7 @@ def untuned(problem: Extents, target: Target) -> ConvConfig:
         depth = max(problem.depths)
         rows, columns, depth = (min(max(power_of_two(n), 16), 512) for n in (problem.pixels, problem.width, depth))
         return ConvConfig(rows, columns, max(depth, problem.element.least_depth), 4, 1)
-    # Near ties go to TMA, which the estimate underrates.
-    return min(
-        _untuned_configs(problem, target), key=lambda c: (microseconds(problem, c, target) * (0.9 if c.box else 1), c)
-    )
+    return min(_untuned_configs(problem, target), key=lambda config: (microseconds(problem, config, target), config))
 
 
 def usual(problem: Extents, target: Target) -> list[ConvConfig]:

@@ -5,17 +5,21 @@ out again for each tap, which pays where the windows overlap little.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from weldnn.graph.types import Shape
 from weldnn.kernels.common.access import store
 from weldnn.kernels.common.call import Aligned, Call, Real, Size, Target, cdiv
 from weldnn.kernels.common.intrinsics import begin, decode, dot, load_numbers, no_sums, release
+from weldnn.kernels.common.tensor import traffic_of
 from weldnn.kernels.common.window import origins, shifts, window_axes
+from weldnn.kernels.conv.costs import COSTS
 from weldnn.kernels.conv.dense import (
     Columns,
     Filters,
@@ -25,7 +29,6 @@ from weldnn.kernels.conv.dense import (
     columns_of,
     filters_of,
     handed_on,
-    in_waves,
     load_filters,
     side,
 )
@@ -87,10 +90,10 @@ def separable(
                 value = load_numbers(taps[tap][1] + c, taps[tap][0] & (c < readable), zero)
             else:
                 wide = dot(taps[tap][1], filters, no_sums(BM, columns.block, ELEMENT), ELEMENT)
-                value = decode(handed_on(expanded, (wide,), m, c, rows, expansion.columns), zero)
+                value = decode(handed_on(expanded, (wide,), m, c, rows, rows, expansion.columns), zero)
                 value = tl.where(taps[tap][0], value, 0.0)
             sums += value * tl.load(w + tap * tap_pitch + c, c < readable, 0.0)
-        tile = handed_on(filtered, (sums,), m, c, rows, columns)
+        tile = handed_on(filtered, (sums,), m, c, rows, rows, columns)
         total = dot(tile, load_filters(projection, block * columns.block, across), total, ELEMENT)
     release(schedule)
     store(out, (total,), m, across, rows, across < results.width)
@@ -102,20 +105,28 @@ class Separable(Layers):
     depthwise: Depthwise
     projection: ConvProblem
 
+    @cached_property
     def _sides(self) -> tuple[int, int]:
         """The expansion's depth and the projection's columns."""
         element = self.projection.element
         depth = side(self.expansion.operands[0].channels, element) if self.expansion else 0
         return depth, side(self.projection.width, element)
 
-    def _together(self, config: FusedConfig, target: Target) -> int:
-        (depth, last), size, threads = self._sides(), self.projection.element.size, 32 * config.warps
+    def traffic(self, config: FusedConfig) -> float:
+        return self._bytes
+
+    @cached_property
+    def _bytes(self) -> int:
+        return traffic_of((self.expansion or self.depthwise, self.projection.out))
+
+    def together(self, config: FusedConfig, target: Target) -> int:
+        (depth, last), size, threads = self._sides, self.projection.element.size, 32 * config.warps
         held = self.depthwise.window.taps * depth * size
         registers = 64 + config.rows * (last + 3 * config.columns) / threads
         shared = config.rows * (held + config.columns * size) + config.stages * config.columns * (depth + last) * size
         return int(min(target.shared_memory / shared, 65536 / (registers * threads))) if registers < 256 else 0
 
-    def fitting(self, target: Target) -> Iterator[FusedConfig]:
+    def tiles(self, target: Target) -> Iterator[FusedConfig]:
         element, channels = self.projection.element, self.depthwise.out.frame.width
         for (rows, warps), columns in itertools.product(
             ((16, 4), (32, 4), (64, 4), (128, 4), (128, 8)), (16, 32, 64, 128)
@@ -123,15 +134,19 @@ class Separable(Layers):
             config = FusedConfig(rows, columns, warps, 2)
             wasted = cdiv(channels, columns) * columns > 1.35 * channels and columns > element.least_depth
             if columns >= element.least_depth and rows * columns >= 256 * warps and not wasted:
-                yield from [config] * bool(self._together(config, target))
+                yield config
 
-    def microseconds(self, config: FusedConfig, target: Target) -> float:
-        (depth, last), taps = self._sides(), self.depthwise.window.taps
+    def grid(self, config: FusedConfig) -> Shape:
+        return (cdiv(self.projection.pixels, config.rows),)
+
+    def times(self, config: FusedConfig) -> tuple[Sequence[float], float]:
+        (depth, last), taps = self._sides, self.depthwise.window.taps
         blocks = cdiv(self.depthwise.out.frame.width, config.columns)
-        each = taps * (7 + depth / 16 if depth else 3) + 6 + last / 16
-        busy = config.rows * (blocks * config.columns * each + 8 * last) / 1.6e5
-        programs = cdiv(self.projection.pixels, config.rows)
-        return in_waves(programs, self._together(config, target), busy, 1.5 + 0.6 * blocks, target)
+        cells = config.rows * blocks * config.columns
+        busy = cells * taps / 1e3 * (COSTS.separable_expanded_tap if depth else COSTS.separable_tap)
+        busy += cells * (taps * depth + last) / 1e6 * COSTS.separable_products
+        waiting = blocks * COSTS.separable_block
+        return [busy * (1 + COSTS.separable_few_rows * (config.rows < 64))], COSTS.separable_wave + waiting
 
     def call(self, config: FusedConfig) -> Call:
         first, middle, last = self.expansion, self.depthwise, self.projection
@@ -141,7 +156,7 @@ class Separable(Layers):
             "x": x,
             "picture": Aligned(x.layout.strides[0]),
             "axes": window_axes(middle.window, x.shape[2:], x.layout.strides[2:]),
-            "expansion": first and Expansion(filters_of(first.operands[0], self._sides()[0]), columns),
+            "expansion": first and Expansion(filters_of(first.operands[0], self._sides[0]), columns),
             "expanded": first and first.out,
             "w": middle.w,
             "tap_pitch": Aligned(middle.w.width),
@@ -157,7 +172,7 @@ class Separable(Layers):
             "BM": config.rows,
             "ELEMENT": last.element,
         }
-        return Call(separable, (cdiv(last.pixels, config.rows),), arguments, config.warps, config.stages)
+        return Call(separable, self.grid(config), arguments, config.warps, config.stages)
 
     @property
     def flops(self) -> int:
