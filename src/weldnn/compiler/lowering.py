@@ -87,6 +87,10 @@ class Lowered:
     fusions: Sequence[Fusion] = ()
     """What is on offer in its place."""
 
+    def layers_of(self, work: Work) -> Sequence[Work]:
+        """What a launch fuses, if anything."""
+        return next((self.apart[one.start : one.stop] for one in self.fusions if one.work is work), ())
+
 
 class Lowering:
     node: Node

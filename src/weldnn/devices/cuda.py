@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from weldnn.compiler import planner
 from weldnn.compiler.assemble import Choice
@@ -52,7 +53,7 @@ class CudaDevice:
         self.loader.compile_ahead(kernels(itertools.islice(graphs, 1)), kernels(graphs), every=True)
 
     def load(self, lowered: Lowered, choices: list[Choice], expect_more_sizes: bool = False) -> Executable:
-        """A kernel that does not fit this GPU gives way to its task's next candidate."""
+        """A kernel that does not fit this GPU gives way to its task's next candidate, or to its layers apart."""
         tried: list[set[object]] = [set() for _ in choices]
         while True:
             planned = planner.assemble(lowered, choices)
@@ -66,6 +67,11 @@ class CudaDevice:
                 if launch.kernel in failures:
                     tried[index].add(choices[index].config)
                     others = [c for c in work.task.configs(self.loader.target) if c not in tried[index]]
-                    if not others or not isinstance(failures[launch.kernel], TooLarge):
+                    is_too_large = isinstance(failures[launch.kernel], TooLarge)
+                    if is_too_large and not others and (layers := lowered.layers_of(work)):
+                        choices[index : index + 1] = [Choice(one.task.untuned(self.loader.target)) for one in layers]
+                        apart = [*lowered.work[:index], *layers, *lowered.work[index + 1 :]]
+                        return self.load(replace(lowered, work=apart), choices)
+                    if not others or not is_too_large:
                         raise DeviceError(f"{work.where}: its kernel cannot be built: {failures[launch.kernel]}")
                     choices[index] = Choice(others[0])
