@@ -114,7 +114,8 @@ def yolov4_tiny(r, x):
 
 def yolo11n(r, x):
     def conv(x, filters, size=1, stride=1, groups=1):
-        return r.conv(x, filters, size, stride, groups, then="swish")
+        """With less gain, the result would hardly depend on the picture, and a fault could pass the check."""
+        return r.conv(x, filters, size, stride, groups, then="swish", gain=2.2)
 
     def residual(x, narrow):
         return r.layer("add", x, conv(conv(x, narrow, 3), x.channels, 3))

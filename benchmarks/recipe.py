@@ -41,11 +41,11 @@ class Recipe:
         self.layers.append(Layer(kind, tuple(x.index for x in inputs), options, tuple(weights)))
         return Tensor(len(self.inputs) + len(self.layers) - 1, channels or inputs[0].channels)
 
-    def conv(self, x, filters, size, stride=1, groups=1, then=None, bias=True):
+    def conv(self, x, filters, size, stride=1, groups=1, then=None, bias=True, gain=1.3):
         """An odd window is padded. The weights keep activations near unit size, so that nothing is timed on zeros."""
         size = (size,) * (self.inputs[0].ndim - 2) if isinstance(size, int) else size
         shape = (filters, x.channels // groups, *size)
-        weights = self.noise(shape, math.sqrt(1.3 / math.prod(shape[1:]))), self.noise(filters, 0.1)
+        weights = self.noise(shape, math.sqrt(gain / math.prod(shape[1:]))), self.noise(filters, 0.1)
         stride = (stride,) * len(size) if isinstance(stride, int) else stride
         padding = tuple(n // 2 * (n % 2) for n in size)
         options = {"stride": stride, "padding": padding, "groups": groups}
