@@ -152,6 +152,35 @@ def test_sface(tmp_path):
     assert_same(found[0][1:], found[1][1:])
 
 
+@pytest.mark.parametrize(("file", "algorithm", "scale"), [("ESPCN_x2", "espcn", 2), ("FSRCNN_x3", "fsrcnn", 3)])
+def test_super_resolution_restores_a_photo(data, file, algorithm, scale):
+    cv2, photo = opencv4(), imread(data, "chelsea.png")[90:162, 132:216]
+    small, results = cv2.resize(photo, None, fx=1 / scale, fy=1 / scale, interpolation=cv2.INTER_AREA), []
+    for module in filter(None, (dnn, getattr(cv2, "dnn_superres", None))):  # Only OpenCV's contrib builds have it.
+        model = module.DnnSuperResImpl.create()
+        model.readModel(str(data / f"trained/tensorflow/{file}.pb"))
+        model.setModel(algorithm, scale)
+        model.setPreferableTarget(dnn.DNN_TARGET_CPU)
+        results.append([model.upsample(x) for x in (small, np.float32(small), small[..., 1].copy())])
+    (colour, floats, grey), plain = results[0], cv2.resize(small, photo.shape[1::-1])
+    assert min(cv2.PSNR(colour, photo), cv2.PSNR(floats, photo)) > cv2.PSNR(plain, photo) + 0.5
+    assert cv2.PSNR(grey, photo[..., 1]) > cv2.PSNR(plain[..., 1], photo[..., 1]) + 0.5
+    assert all(np.abs(np.int16(a) - b).max() <= 2 for a, b in zip(results[0], results[-1], strict=True))
+
+
+def test_edsr_works_about_its_mean_and_mistakes_are_named(tmp_path):
+    onnx.save(parse("g (float[1,3,h,w] x) => (float[1,3,h,w] y) { y = Neg(x) }"), tmp_path / "model.onnx")
+    model, picture = dnn.DnnSuperResImpl.create(), np.full((2, 2, 3), (100, 250, 0), np.uint8)
+    with pytest.raises(InputError, match="readModel first"):
+        model.setPreferableTarget(dnn.DNN_TARGET_CPU)
+    model.readModel(tmp_path / "model.onnx")
+    model.setPreferableTarget(dnn.DNN_TARGET_CPU)
+    with pytest.raises(InputError, match="call setModel"):
+        model.upsample(picture)
+    model.setModel("edsr", 1)
+    assert model.upsample(picture)[1, 1].tolist() == [106, 0, 229]
+
+
 PATCHED = """
 import cv2, weldnn.dnn as ours
 ours.patch()

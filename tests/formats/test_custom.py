@@ -198,3 +198,21 @@ def test_a_faulty_forward_is_named(forward, message):
     dnn.registerLayer("Odd", type("Odd", (Twice,), {"forward": forward}))
     with pytest.raises(InputError, match=f"node 'odd'.*{message}"):
         weldnn.load(ODD, "random", device="cpu").run(np.ones((1, 2, 3, 3)))
+
+
+def test_python_sees_tensorflows_pictures_with_channels_first():
+    class Narrow(Twice):
+        def getMemoryShapes(self, inputs):
+            return [[*inputs[0][:3], 1]]
+
+        def forward(self, inputs):
+            return [inputs[0][..., :1]]
+
+    dnn.registerLayer("Narrow", Narrow)
+    text = b"""node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
+        node { name: "y" op: "Narrow" input: "x" }"""
+    net, given = dnn.readNetFromTensorflow(text), normal(1, 2, 3, 4)
+    net.setPreferableTarget(dnn.DNN_TARGET_CPU)
+    net.setInput(given)
+    np.testing.assert_array_equal(net.forward(), given[..., :1], strict=True)
+    np.testing.assert_array_equal(weldnn.load(text, device="cpu").run(given)["y"], given[:, :, :1], strict=True)

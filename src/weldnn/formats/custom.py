@@ -33,7 +33,12 @@ def has(type: str) -> bool:
 
 
 def add(
-    b: Builder, type: str, inputs: Sequence[Value | Array | None], attributes: Mapping[str, Any], count: int
+    b: Builder,
+    type: str,
+    inputs: Sequence[Value | Array | None],
+    attributes: Mapping[str, Any],
+    count: int,
+    channels_last: bool = False,
 ) -> tuple[Value, ...]:
     """Adds a layer with `count` outputs. Raises `Unsupported`.
 
@@ -47,7 +52,7 @@ def add(
         blobs = tuple(x.copy() for x in given if isinstance(x, np.ndarray))
         with users_code("its class"):
             layer = define.make({name: _as_opencv(value) for name, value in attributes.items()}, blobs)
-        return b.apply_many(HostLayer(type, layer, count), tensors, count)
+        return b.apply_many(HostLayer(type, layer, count, channels_last), tensors, count)
     free = Builder()
     arguments = [
         free.input(str(index), None) if isinstance(x, Value) else x if x is None else read_only(x)

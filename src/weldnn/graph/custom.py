@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import traceback
 import uuid
@@ -17,8 +18,8 @@ from weldnn.graph.core import ShapeIsFree, Value
 from weldnn.graph.counts import Undecided, counts_in
 from weldnn.graph.op import Composite, Primitive, as_tuple
 from weldnn.graph.ops.control import Body
-from weldnn.graph.trace import Tracer
-from weldnn.graph.types import FLOAT32, Array, Shape, TensorSpec, TensorType, Unsupported, require
+from weldnn.graph.trace import MAX_ELEMENTS, Tracer
+from weldnn.graph.types import FLOAT32, MAX_RANK, Array, Shape, TensorSpec, TensorType, Unsupported, require
 
 Define = Callable[..., Any]
 """Takes a builder, the layer's inputs and, by keyword, its attributes. Gives its output, or several."""
@@ -111,6 +112,10 @@ class Defined(Composite):
         return self.type
 
 
+def _is_possible(shape: Shape) -> bool:
+    return len(shape) <= MAX_RANK and min(shape, default=0) >= 0 and math.prod(n or 1 for n in shape) <= MAX_ELEMENTS
+
+
 def read_only(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
@@ -122,15 +127,18 @@ class HostLayer(Primitive):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, type: str, layer: Any, count: int) -> None:
-        self.type, self._layer, self._count = type, layer, count
+    def __init__(self, type: str, layer: Any, count: int, channels_last: bool) -> None:
+        """The object always sees pictures with their channels first."""
+        self.type, self._layer, self._count, self._channels_last = type, layer, count, channels_last
         self._lock, self._id = threading.RLock(), uuid.uuid4().hex
         self._latest: tuple[list[Shape], list[Shape]] | None = None
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        return tuple(TensorType(FLOAT32, shape) for shape in self._shapes([x.shape for x in inputs]))
+        given = [self._moved(np.broadcast_to(0, x.shape), 1).shape for x in inputs]
+        return tuple(TensorType(FLOAT32, self._moved(np.broadcast_to(0, n), -1).shape) for n in self._shapes(given))
 
-    def reference(self, *inputs: Array) -> tuple[Array, ...]:
+    def reference(self, *given: Array) -> tuple[Array, ...]:
+        inputs = [self._moved(x, 1) for x in given]
         with self._lock:
             shapes = self._shapes([x.shape for x in inputs])
             with users_code("its forward"):  # It gets copies, which it may change.
@@ -138,7 +146,10 @@ class HostLayer(Primitive):
                 arrays = tuple(np.array(y, FLOAT32) for y in as_tuple(results))
         found = [y.shape for y in arrays]
         require(found == shapes, f"its forward gave shapes {found}, where its getMemoryShapes gave {shapes}")
-        return arrays
+        return tuple(self._moved(y, -1) for y in arrays)
+
+    def _moved(self, x: Array, to: int) -> Array:
+        return np.moveaxis(x, -to, to) if self._channels_last and x.ndim in (4, 5) else x
 
     def _shapes(self, given: list[Shape]) -> list[Shape]:
         """Layers note in `getMemoryShapes` what `forward` will need, so it is called again at each change of shapes."""
@@ -147,7 +158,7 @@ class HostLayer(Primitive):
                 self._latest = None
                 with users_code("its getMemoryShapes"):
                     shapes = [tuple(map(int, shape)) for shape in self._layer.getMemoryShapes(given.copy())]
-                valid = len(shapes) == self._count and all(n >= 0 for shape in shapes for n in shape)
+                valid = len(shapes) == self._count and all(map(_is_possible, shapes))
                 require(valid, f"its getMemoryShapes must give {self._count} shapes, not {shapes}")
                 self._latest = given, shapes
             return self._latest[1]

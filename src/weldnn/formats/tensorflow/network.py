@@ -162,7 +162,9 @@ class _Reader(OperatorBuilder):
             ports = [port for other in self._nodes.values() for name, port in other.inputs if name == node.name]
             require(max(ports, default=0) < MOST_OUTPUTS, f"it has more than {MOST_OUTPUTS} outputs")
             attributes = {key: node.get(key) for key in node.stored if not key.startswith("_")}
-            return dict(enumerate(custom.add(self, node.op, given, attributes, max(ports, default=0) + 1)))
+            channels_last = not str(attributes.get("data_format")).startswith("NC")
+            count = max(ports, default=0) + 1
+            return dict(enumerate(custom.add(self, node.op, given, attributes, count, channels_last)))
         if node.op == "Placeholder":
             return {0: self._placeholder(node)}
         if node.op == "Const":

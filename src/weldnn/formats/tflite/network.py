@@ -174,7 +174,7 @@ class Reader(OperatorBuilder):
             with contextlib.suppress(Unsupported):  # An operator's options may be in any form.
                 attributes = flexible_options(step)
         inputs: list[Value | Array | None] = [None if index < 0 else self._for_user(index) for index in step.inputs]
-        return custom.add(self, step.type, inputs, attributes, len(step.outputs))
+        return custom.add(self, step.type, inputs, attributes, len(step.outputs), channels_last=True)
 
     def _for_user(self, index: int) -> Value | Array:
         tensor, stored = self.tensors[index], self.stored(index)
