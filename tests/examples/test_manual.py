@@ -71,6 +71,12 @@ def test_python_examples(files, page):
     assert isinstance(names["net"], weldnn.Net)
 
 
+def test_the_onnxruntime_example(files):
+    """The second one would patch this process."""
+    exec(blocks("docs/onnxruntime.md", "python")[0], names := {})
+    assert names["y"].shape == (1, 1, 1, 1)
+
+
 def test_picture_examples(files):
     """The last one needs Ray, and runs among its tests."""
     names = {}
