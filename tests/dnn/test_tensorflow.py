@@ -74,6 +74,27 @@ def test_a_detector_with_its_text_graph(tmp_path):
     np.testing.assert_allclose(sorted(model.detect(picture, 0.1)[1]), sorted(theirs[0, 0, :, 2]), atol=1e-5)
 
 
+def test_a_layer_in_python_gets_blobs():
+    class TopRows:
+        def __init__(self, params, blobs):
+            self.rows = params["rows"]
+
+        def getMemoryShapes(self, inputs):
+            return [[*inputs[0][:2], self.rows, inputs[0][3]]]
+
+        def forward(self, inputs):
+            return [inputs[0][:, :, : self.rows]]
+
+    draft, x, bias = Draft(), normal(1, 3, 4, 5), normal(3)
+    draft.node("y", "BiasAdd", draft.node("top", "TopRows", draft.input((1, 4, 5, 3)), rows=2), bias)
+    dnn.registerLayer("TopRows", TopRows)
+    try:
+        (y,) = forward(dnn.readNetFromTensorflow(buffer(draft.file())), x)
+    finally:
+        dnn.unregisterLayer("TopRows")
+    np.testing.assert_array_equal(y, x[:, :, :2] + bias[:, None, None])
+
+
 def test_a_flag_for_training_is_off():
     net = dnn.readNetFromTensorflow(buffer(branching(lambda draft: draft.input((), "phase", bool))))
     assert forward(net, np.float32([[1, -2]]))[0].tolist() == [[1, 2]]

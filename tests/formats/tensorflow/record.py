@@ -74,6 +74,8 @@ def windows_of_tensorflow_alone(x):
     yield raw.FusedResizeAndPadConv2D(input=x[:1], size=[5, 7], filter=w(2, 2, 3, 2), **mirror)
     for options in {}, {"align_corners": True}, {"half_pixel_centers": True}:
         yield raw.ResizeBicubic(images=x, size=[7, 5], **options)
+    yield image.extract_patches(x, [1, 2, 3, 1], [1, 2, 3, 1], [1] * 4, "VALID")
+    yield image.extract_patches(x, [1, 3, 2, 1], [1, 2, 1, 1], [1, 1, 2, 1], "SAME")
     boxes = np.float32([[0.1, 0.2, 0.8, 0.9], [-0.3, 0.5, 1.2, 0.1]])
     yield image.crop_and_resize(x, boxes, [1, 0], [3, 4], extrapolation_value=5)
 

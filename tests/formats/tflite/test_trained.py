@@ -100,6 +100,13 @@ def test_the_only_copy_in_a_plan_pads_the_pictures_channels(data, name):
     assert len(copies(graph)) <= 1
 
 
+def test_half_precision(data, photo, cuda):
+    folder = data / "trained" / "tflite"
+    with weldnn.load(folder / "mobilenet_v1_0.25_224.tflite", device=cuda, precision="fp16") as net:
+        ((y,),) = net.run(photo("chelsea.png", 224) / 127.5 - 1).values()
+    assert y[[286, 282, 283]] == pytest.approx([0.651, 0.173, 0.154], abs=0.02)
+
+
 def test_pictures(data, fast_device):
     folder, photos = data / "trained" / "tflite", data / "images"
     with vision.Classifier(folder / "mobilenet_v1_0.25_128_quant.tflite", device=fast_device) as classifier:

@@ -5,10 +5,11 @@ from typing import Literal
 
 import numpy as np
 
-from weldnn.formats.onnx.ops.common import positions
+from weldnn.formats.onnx.ops.common import number, positions
+from weldnn.formats.onnx.ops.indexing import gather
 from weldnn.formats.onnx.table import Ints
 from weldnn.formats.tensorflow.ops.shapes import IndexType, mirror_pad, pairs_in
-from weldnn.formats.tensorflow.table import converts, integer, integers, sizes_in
+from weldnn.formats.tensorflow.table import converts, integers, sizes_in
 from weldnn.graph.core import Value
 from weldnn.graph.ops.conv import Conv, ConvTranspose
 from weldnn.graph.ops.layout import channels_first, channels_last
@@ -137,6 +138,19 @@ def conv_transpose(
     return _back(b.apply(ConvTranspose(Window.of(1, window.strides, pads, window.dilations)), x, w), data_format)
 
 
+@converts("ExtractImagePatches")
+def patches(b: Tracer, x: Value, *, ksizes: Ints, strides: Ints, rates: Ints, padding: Padding) -> Value:
+    window = _window("NHWC", ksizes, strides, padding, (), rates).resolve(x.shape[1:3])
+    sizes, x = window.output(x.shape[1:3]), b.pad(x, [(0, 0), *window.pads, (0, 0)])
+    for axis, count, taps, stride, rate in zip(
+        (1, 2), sizes, window.size, window.strides, window.dilations, strict=True
+    ):
+        picks = (np.arange(count)[:, None] * stride + np.arange(taps) * rate).ravel()
+        x = gather(b, x, b.constant(picks), axis=axis)
+    apart = b.reshape(x, (x.shape[0], sizes[0], window.size[0], sizes[1], window.size[1], x.shape[3]))
+    return b.flatten(b.transpose(apart, (0, 1, 3, 2, 4, 5)), 3)
+
+
 @converts("MaxPool", "MaxPool3D")
 def max_pool(
     b: Tracer,
@@ -249,8 +263,8 @@ def _enter_resize(op_type: str, mode: str) -> None:
         half_pixel_centers: bool = False,
     ) -> Value:
         """OpenCV's text graphs may give two factors in place of a size."""
-        sizes = [x.shape[1] * integer(b, size), x.shape[2] * integer(b, across)] if across else integers(b, size)
-        return _resized(b, x, sizes, mode, align_corners, half_pixel_centers)
+        sizes = [x.shape[1] * number(b, size), x.shape[2] * number(b, across)] if across else integers(b, size)
+        return _resized(b, x, list(map(int, sizes)), mode, align_corners, half_pixel_centers)
 
 
 _enter_resize("ResizeNearestNeighbor", "nearest")
