@@ -14,11 +14,15 @@ from ultralytics.data.augment import LetterBox
 CANDIDATES = 100
 
 
+def loaded(path):
+    return (ultralytics.RTDETR if "rtdetr" in os.path.basename(path) else ultralytics.YOLO)(path)
+
+
 @torch.no_grad()
 def seeded(name, picture, size, folder):
     """The model of NAME.yaml, saved in the folder. In this BGR picture, `CANDIDATES` cells pass the threshold."""
     torch.manual_seed(0)
-    model = ultralytics.YOLO(f"{name}.yaml")
+    model = loaded(f"{name}.yaml")
     network, head = model.model.eval(), model.model.model[-1]
     x = torch.from_numpy(LetterBox((size, size))(image=picture)[..., ::-1].copy()).permute(2, 0, 1)[None] / 255
     for layer in network.modules():
@@ -30,6 +34,8 @@ def seeded(name, picture, size, folder):
     for branch in [getattr(head, name, None) for name in ("cv3", "one2one_cv3")]:
         if branch is not None:
             _spread(network, [level[-1] for level in branch], x)
+    if "rtdetr" in name:
+        _spread(network, head.dec_score_head[-1:], x)
     model.ckpt = {}
     model.save(path := folder / f"{name}.pt")
     return path
@@ -40,10 +46,12 @@ def _spread(network, layers, x):
     logits = []
 
     def note(layer, inputs, y):
-        mean, gain = y.mean((0, 2, 3)), 2 / y.std((0, 2, 3))
-        layer.weight *= gain[:, None, None, None]
+        axis = 1 if isinstance(layer, nn.Conv2d) else 2
+        deviation, mean = torch.std_mean(y.movedim(axis, 0).flatten(1), 1)
+        gain = 2 / deviation
+        layer.weight *= gain.view(-1, *[1] * (layer.weight.ndim - 1))
         layer.bias.copy_((layer.bias - mean) * gain)
-        logits.append(layer.forward(*inputs).amax(1).flatten())
+        logits.append(layer.forward(*inputs).amax(axis).flatten())
 
     hooks = [layer.register_forward_hook(note) for layer in layers]
     network(x)
@@ -55,4 +63,4 @@ def _spread(network, layers, x):
 
 def exported(path, size, **options):
     with warnings.catch_warnings(action="ignore"):
-        return ultralytics.YOLO(path).export(format="onnx", imgsz=size, device="cpu", **options)
+        return loaded(path).export(format="onnx", imgsz=size, device="cpu", **options)

@@ -264,6 +264,21 @@ def network(make, channels=3, name="y"):
     return b.build({name: make(b, x, conv)})
 
 
+@pytest.mark.parametrize(("widths", "task"), [((4, 1, 3), "detect"), ((3, 32), None)], ids=["YOLOX", "NanoDet"])
+def test_a_row_for_each_cell_is_not_enough_for_yolox(widths, task):
+    b = Builder()
+    x = b.input("x", (1, 3, *SIZE))
+    maps = [b.concat([b.conv(x, np.ones((n, 3, 1, 1)), stride=stride) for n in widths]) for stride in (8, 16, 32)]
+    model = Model(
+        b.build({"y": b.transpose(b.concat([b.flatten(y, 2) for y in maps], 2), (0, 2, 1))}), None, None, None
+    )
+    if task:
+        assert task_of(model) == task
+    else:
+        with pytest.raises(ModelError, match="cannot tell"):
+            task_of(model)
+
+
 def vector(b, conv, count):
     return b.flatten(b.global_pool(conv(count)))
 

@@ -66,6 +66,7 @@ EXPORTS = [(f"yolo11n{task}", {"nms": nms}) for task in ("", "-pose", "-obb", "-
 EXPORTS += [(f"yolo26n{task}", {"nms": False}) for task in ("", "-pose", "-obb", "-seg")]
 EXPORTS += [
     ("yolov10n", {"nms": False}),
+    ("yolov8n-rtdetr", {}),
     ("yolo11n-seg", {"dynamic": True}),
     ("yolo11n", {"dynamic": True, "nms": True}),
 ]
@@ -74,9 +75,11 @@ EXPORTS += [
 @pytest.mark.parametrize(("name", "options"), EXPORTS, ids=str)
 def test_ultralytics_detectors(yolo, record, photo, tmp_path, name, options):
     path = yolo.exported(yolo.seeded(name, np.array(Image.open(photo))[..., ::-1], SIZE, tmp_path), SIZE, **options)
-    theirs = yolo.ultralytics.YOLO(path).predict(photo, imgsz=SIZE, retina_masks=True, device="cpu")[0]
+    theirs = yolo.loaded(path).predict(photo, imgsz=SIZE, retina_masks=True, device="cpu")[0]
     boxes, key = (theirs.obb, "corners") if "obb" in name else (theirs.boxes, "box")
-    places = boxes.xyxyxyxy if "obb" in name else boxes.xyxy
+    places = (
+        boxes.xyxyxyxy if "obb" in name else boxes.xyxy.clip(0).minimum(yolo.torch.tensor(theirs.orig_shape[::-1] * 2))
+    )
     found = matched(record(path)["detections"], places.numpy(), boxes.conf.numpy(), boxes.cls.tolist(), key)
     assert len(found) > 24
     if "pose" in name:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import IntEnum
 
-from weldnn.graph.core import Value
+from weldnn.graph.core import Node, Value
 from weldnn.graph.op import Op
 from weldnn.graph.ops.fused import PRODUCTS
 from weldnn.graph.ops.pointwise import Cast, Map
@@ -42,13 +42,17 @@ def last_step(value: Value, *through: type) -> Op | None:
 
 
 def last_steps(value: Value) -> list[Op]:
-    """The operators from the last layers with weights on, those included."""
-    waiting, nodes = [value], {}
+    return [node.op for node in last_nodes(value)]
+
+
+def last_nodes(value: Value) -> list[Node]:
+    """From the last layers with weights on, those included."""
+    waiting, nodes = [value], dict[Node, None]()
     while waiting:
         if (node := waiting.pop().node) and node not in nodes:
-            nodes[node] = node.op
+            nodes[node] = None
             waiting += () if isinstance(node.op, PRODUCTS) else node.inputs
-    return list(nodes.values())
+    return list(nodes)
 
 
 def adds_input(value: Value) -> bool:

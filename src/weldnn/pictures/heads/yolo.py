@@ -10,9 +10,10 @@ from weldnn.graph.core import Graph, Value
 from weldnn.graph.ops.fused import PRODUCTS
 from weldnn.graph.ops.pointwise import Map
 from weldnn.graph.ops.preprocessing import Preprocessing
+from weldnn.graph.ops.shape import Concat
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import Shape, Unsupported, require
-from weldnn.pictures.evidence import Evidence, last_step, last_steps, parts
+from weldnn.pictures.evidence import Evidence, last_nodes, last_step, last_steps, parts
 from weldnn.pictures.heads.base import Head, Rows, boxes_and_scores, columns, corners, grid, of_rank, points
 from weldnn.pictures.heads.ultralytics import prototypes
 from weldnn.pictures.model import Model
@@ -107,7 +108,11 @@ class Yolox(_WithObjectness):
             return Evidence.POSSIBLE
         if not any(isinstance(op, PRODUCTS) for op in steps):
             return Evidence.SHAPES
-        return Evidence.POSSIBLE if Map("mul") in steps else Evidence.STEPS
+        joins = [(node.op.axis, node.inputs) for node in last_nodes(output) if isinstance(node.op, Concat)]
+        box_first = any(
+            [x.shape[axis] for x in inputs[:2]] in ([4, 1], [4, self.classes + 1]) for axis, inputs in joins
+        )
+        return Evidence.STEPS if box_first and Map("mul") not in steps else Evidence.POSSIBLE
 
     def _corners(self, b: Tracer, size: Shape, centres: Value, sizes: Value) -> Value:
         if (cells := grid(size, centres.shape[1])) is None:
