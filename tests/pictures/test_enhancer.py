@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import weldnn
 from tests.pictures.models import identity, noise
@@ -89,3 +90,19 @@ def test_an_output_in_another_range_is_refused():
 def test_bad_arguments(options, message):
     with pytest.raises(InputError, match=message):
         Enhancer(identity(), device="cpu", **options)
+
+
+def test_trained_espcn_is_the_same_in_tiles_as_whole(data, fast_device):
+    model, photo = (
+        data / "trained/tensorflow/ESPCN_x2.pb",
+        Image.open(data / "images/chelsea.png").crop((150, 50, 330, 170)),
+    )
+    small, results = photo.reduce(2), []
+    for size in None, 32:
+        with Enhancer(model, preprocessing=Preprocessing(size=size), device=fast_device) as enhancer:
+            results.append(enhancer(small).astype(int))
+    assert np.abs(results[0] - results[1]).max() <= 1 and (results[0] != results[1]).mean() < 1e-3
+    errors = [
+        np.abs(np.subtract(x, photo, dtype=int)).mean() for x in (results[1], small.resize(photo.size, Image.BILINEAR))
+    ]
+    assert errors[0] < errors[1]

@@ -80,6 +80,7 @@ HEADS = {
         SIZE,
         logits=rows(100, np.log([0.02, 0.02, 0.9, 0.06]) - [0, 0, 0, 20]) + np.array([0, 0, 0, 20]),
         pred_boxes=rows(100, CENTRED / FRACTIONS),
+        last_hidden_state=np.zeros((1, 101, 8)),
     ),
     "rt-detr": lambda: giving(SIZE, logits=rows(300, LOGITS, fill=-9), pred_boxes=rows(300, CENTRED / FRACTIONS)),
     "rt-detr ranked": lambda: giving(SIZE, stated(head="RTDETRDecoder"), y=rows(300, CENTRED / FRACTIONS, 0.9, 2)),

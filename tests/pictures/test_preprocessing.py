@@ -92,6 +92,18 @@ def test_ultralytics_models_get_opencvs_very_bytes(device):
             assert_planes(x, cv2.resize(picture, (24, 16)), 0)
 
 
+@pytest.mark.parametrize("resample", [Image.BILINEAR, Image.BICUBIC])
+def test_hugging_faces_models_get_pillows_bytes(device, resample):
+    pictures, metadata = (
+        [noise(32, 48, 3), noise(11, 17, 3)],
+        {"preprocessor_config.json": f'{{"resample": {resample:d}}}'},
+    )
+    with Inputs(device, std=1, batch=2, metadata=metadata) as inputs:
+        for picture, x in zip(pictures, inputs(pictures), strict=True):
+            wrong = np.abs(np.moveaxis(x, 0, 2) - Image.fromarray(picture).resize((24, 16), resample))
+            assert wrong.max() <= 1 and wrong.mean() < 0.01
+
+
 @pytest.mark.parametrize(
     ("given", "mean", "std"),
     [

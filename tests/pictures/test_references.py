@@ -93,7 +93,7 @@ def test_ultralytics_classifier(yolo, record, photo, tmp_path):
     path = yolo.exported(yolo.seeded("yolo11n-cls", np.array(Image.open(photo))[..., ::-1], 224, tmp_path), 224)
     theirs, found = yolo.ultralytics.YOLO(path).predict(photo, device="cpu")[0].probs, record(path)["classes"]
     assert column(found, "class").tolist() == theirs.top5
-    np.testing.assert_allclose(column(found, "score"), theirs.top5conf, rtol=0.03)
+    np.testing.assert_allclose(column(found, "score"), theirs.top5conf, atol=2e-5)
 
 
 def export(module, inputs, path, **names):
@@ -109,7 +109,7 @@ def from_the_hub(name, kind, outputs, folder):
         source = hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], local_files_only=True)
     except OSError:
         pytest.skip(f"{name} is not in Hugging Face's cache")
-    model = getattr(transformers, kind).from_pretrained(source, attn_implementation="eager")
+    model = getattr(transformers, kind).from_pretrained(source, attn_implementation="eager", use_kernels=False)
     free = {"pixel_values": {0: "batch_size", 1: "num_channels", 2: "height", 3: "width"}}
     names = {"input_names": ["pixel_values"], "output_names": outputs, "dynamic_axes": free}
     export(model, (torch.zeros(1, 3, 224, 224),), folder / "model.onnx", **names)
@@ -122,13 +122,14 @@ def test_trained_detr(record, photo, tmp_path):
     model, processor = from_the_hub(
         "facebook/detr-resnet-50", "DetrForObjectDetection", ["logits", "pred_boxes"], tmp_path
     )
-    outputs = model(**processor(image := Image.open(photo), return_tensors="pt"))
-    (theirs,) = processor.post_process_object_detection(outputs, 0.25, [image.size[::-1]])
-    boxes = theirs["boxes"].numpy().clip(0, image.size * 2)
-    found = matched(
-        record(tmp_path)["detections"], boxes, theirs["scores"], theirs["labels"].tolist(), pixels=1, score=0.02
-    )
-    assert {"dog", "bicycle"} <= set(column(found, "label"))
+    Image.open(photo).resize((1066, 800)).save(sized := tmp_path / "sized.png")
+    # Pillow breaks some ties downwards. That changes 0.7% of the resized bytes by 1, and a doubtful score by 0.02.
+    for path, bounds in (sized, {}), (photo, {"pixels": 1, "score": 0.03}):
+        outputs = model(**processor(image := Image.open(path), return_tensors="pt"))
+        (theirs,) = processor.post_process_object_detection(outputs, 0.25, [image.size[::-1]])
+        boxes, classes = theirs["boxes"].numpy().clip(0, image.size * 2), theirs["labels"].tolist()
+        found = matched(record(tmp_path, path)["detections"], boxes, theirs["scores"], classes, **bounds)
+        assert {"dog", "bicycle"} <= set(column(found, "label"))
 
 
 def test_trained_dinov2(record, photo, tmp_path):
@@ -136,7 +137,7 @@ def test_trained_dinov2(record, photo, tmp_path):
         "facebook/dinov2-small", "AutoModel", ["last_hidden_state", "pooler_output"], tmp_path
     )
     theirs = model(**processor(Image.open(photo), return_tensors="pt")).pooler_output[0].numpy()
-    assert np.linalg.norm(record(tmp_path)["embedding"] - theirs) < 0.02 * np.linalg.norm(theirs)
+    assert np.linalg.norm(record(tmp_path)["embedding"] - theirs) < 0.002 * np.linalg.norm(theirs)
 
 
 @pytest.mark.parametrize("kind", ["MaskRCNN", "KeypointRCNN"])

@@ -32,9 +32,9 @@ def conv(t):
     return t.activation(t.conv(t.x(8, 64, 28, 28), t.w(64, 64, 3, 3), t.w(64), padding=1), "swish")
 
 
-def pictures(t, cubic=False, fixed_point=False):
+def pictures(t, cubic=False, rounded=False):
     return t.apply(
-        ReadPictures((32, 32), not fixed_point, 0, False, cubic, fixed_point), t.cast(t.x(2, COLUMNS), "int64")
+        ReadPictures((32, 32), cubic or not rounded, 0, False, cubic, rounded), t.cast(t.x(2, COLUMNS), "int64")
     )
 
 
@@ -55,8 +55,8 @@ SAMPLES = {
     "arg_extreme": ("arg_extreme", ALONE["argmin of integers"], "fp32", None),
     "moments": ("moments", lambda t: t.mvn(t.x(1, 2, 300, 300)), "fp32", None),
     "two_pass_norm": ("two_pass_norm", lambda t: t.mvn(t.x(4, 64, 64, 64)), "fp32", None),
-    "read_pictures cubic": ("read_pictures", lambda t: pictures(t, cubic=True), "fp16", None),
-    "read_pictures in fixed point": ("read_pictures", lambda t: pictures(t, fixed_point=True), "fp16", None),
+    "read_pictures cubic": ("read_pictures", lambda t: pictures(t, cubic=True, rounded=True), "fp16", None),
+    "read_pictures in fixed point": ("read_pictures", lambda t: pictures(t, rounded=True), "fp16", None),
     "read_pictures": ("read_pictures", pictures, "fp16", None),
     "recurrent": ("recurrent", Layer("LSTM", 96), "fp16", None),
     "resample": ("resample", ALONE["constant padding"], "fp32", None),

@@ -245,7 +245,8 @@ def _arrangements(graph: Graph) -> list[tuple[int, bool]]:
     found = found or [(n, last) for n, last in every if not isinstance(shape[3 if last else 1], int)]
     if not found:
         raise ModelError(f"the model must take one batch of grey or colour pictures, not {', '.join(map(str, specs))}")
-    return found
+    # Only TensorFlow's graphs leave out even the rank, and their convolutions take a height for groups of channels.
+    return sorted(found, key=lambda one: not one[1]) if specs[0].shape is None else found
 
 
 def _darknet_settings(model: Any) -> Any:

@@ -37,6 +37,8 @@ class Stated:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     sizing: Sizing | None = None
     """For a model whose size is free."""
+    rounded: bool = False
+    """Whether its makers resize to bytes. A model may be sensitive enough to notice."""
     ultralytics: str = ""
     """The task as Ultralytics calls it, if it exported the model."""
     family: str = ""
@@ -73,6 +75,7 @@ def stated_in(metadata: Mapping[str, str]) -> Stated:
 
 def _ultralytics(found: Stated, metadata: Mapping[str, str], literal: Callable[[str], Any]) -> None:
     found.ultralytics, found.task = metadata["task"], _ULTRALYTICS[metadata["task"]]
+    found.rounded = True
     found.keypoints = tuple(map(int, literal("kpt_shape") or ()))
     found.suppressed = bool(literal("end2end") or (literal("args") or {}).get("nms"))
     if re.search("rt-?detr", metadata.get("head") or metadata.get("description", ""), re.IGNORECASE):
@@ -122,7 +125,7 @@ def _preprocessor(found: Stated, config: dict[str, Any]) -> None:
         fields["size"] = _sides(size)
         if config.get("keep_aspect_ratio"):
             found.sizing = partial(_least_change, fields["size"], config.get("ensure_multiple_of", 1))
-    found.preprocessing = Preprocessing(**fields)
+    found.preprocessing, found.rounded = Preprocessing(**fields), True
 
 
 def _sides(size: Any) -> tuple[int, ...]:

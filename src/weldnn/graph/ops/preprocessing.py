@@ -125,6 +125,8 @@ PLANES, SHIFT, SIZE, COLOURS, SHOWN, SPANS, COLUMNS = 0, 9, 10, 12, 24, 26, 30
 A row of zeros is no picture.
 """
 ONE = 1 << 16
+HALF = 0.5001
+"""Pillow rounds a tie up, and float32 may fall just short of one."""
 WEIGHT = 1 << 11
 """A weight of 1 in OpenCV's resizing of bytes."""
 
@@ -138,8 +140,12 @@ class ReadPictures(Primitive):
     fill: int
     bgr: bool
     cubic: bool = False
-    fixed_point: bool = False
-    """Whether a plain bilinear filter gives the very bytes that OpenCV's does."""
+    rounded: bool = False
+    """Whether it gives bytes, rounded as OpenCV's bilinear filter does it, or as Pillow's others do."""
+
+    @property
+    def in_fixed_point(self) -> bool:
+        return self.rounded and not (self.antialias or self.cubic)
 
     def infer(self, table: TensorType) -> TensorType:
         return TensorType(FLOAT32, (table.shape[0], 3, *self.size))
@@ -153,11 +159,14 @@ class ReadPictures(Primitive):
             planes = []
             for index, shift in enumerate((0, row[SHIFT], row[SHIFT])):
                 plane = _plane(*row[PLANES + 3 * index :][:3], *((n - 1 >> shift) + 1 for n in row[SIZE : SIZE + 2]))
-                if self.fixed_point:
+                if self.in_fixed_point:
                     planes.append(self._in_fixed_point(row, plane, shift))
-                    continue
-                strip = sum(plane[at >> shift] * weights[:, None] for at, weights in zip(rows.T, down.T, strict=True))
-                planes.append(np.einsum("ijk,jk->ij", np.take(strip, columns >> shift, 1), across))
+                elif self.rounded:
+                    strip = _byte(_mixed(plane.T, columns >> shift, across)).T
+                    planes.append(_byte(_mixed(strip, rows >> shift, down)))
+                else:
+                    strip = _mixed(plane, rows >> shift, down)
+                    planes.append(np.einsum("ijk,jk->ij", np.take(strip, columns >> shift, 1), across))
             colours = np.reshape(row[COLOURS:SHOWN], (3, 4))[:: -1 if self.bgr else 1] / ONE
             mixed = np.tensordot(colours[:, :3], planes, 1) + colours[:, 3:, None]
             result[:, top : top + len(rows), left : left + len(columns)] = mixed.clip(0, 255)
@@ -199,6 +208,14 @@ class ReadPictures(Primitive):
         return "resize pictures"
 
 
+def _mixed(plane: Array, rows: Array, weights: Array) -> Any:
+    return sum(plane[at] * own[:, None] for at, own in zip(rows.T, weights.T, strict=True))
+
+
+def _byte(x: Array) -> Any:
+    return np.floor(x + HALF).clip(0, 255)
+
+
 def _plane(address: int, down: int, across: int, height: int, width: int) -> Array:
     described = {"version": 3, "typestr": "|u1", "data": (address, True), "shape": (height, width)}
     return np.asarray(SimpleNamespace(__array_interface__=described | {"strides": (down, across)}))
@@ -222,12 +239,11 @@ class Prepare(Composite):
     channels: int
     channels_last: bool
     dtype: DType
-    fixed_point: bool = False
+    rounded: bool = False
 
     def expand(self, b: Tracer, table: Value, *sides: Value) -> Value:
         s, size = self.settings, input_size(self.settings.size, sides)
-        plain = self.fixed_point and not (s.antialias or s.cubic)
-        x = b.apply(ReadPictures(size, s.antialias, s.fill, s.bgr and self.channels == 3, s.cubic, plain), table)
+        x = b.apply(ReadPictures(size, s.antialias, s.fill, s.bgr and self.channels == 3, s.cubic, self.rounded), table)
         if self.channels == 1:
             x = luma(b, x)
         x = (x - np.reshape(s.mean, (-1, 1, 1)).astype(FLOAT32)) * (1 / np.reshape(s.std, (-1, 1, 1)))

@@ -16,7 +16,7 @@ from weldnn.kernels.common.tensor import Tensor
 
 PLANES, SHIFT, SIZE = map(tl.constexpr, (preprocessing.PLANES, preprocessing.SHIFT, preprocessing.SIZE))
 COLOURS, SPANS, COLUMNS = map(tl.constexpr, (preprocessing.COLOURS, preprocessing.SPANS, preprocessing.COLUMNS))
-UNIT, WEIGHT = tl.constexpr(1 / preprocessing.ONE), tl.constexpr(preprocessing.WEIGHT)
+UNIT, WEIGHT, HALF = map(tl.constexpr, (1 / preprocessing.ONE, preprocessing.WEIGHT, preprocessing.HALF))
 
 
 @triton.jit
@@ -61,6 +61,11 @@ def _read(plane: tl.tuple, y: tl.tensor, x: tl.tensor, weight: tl.tensor) -> tl.
 
 
 @triton.jit
+def _byte(total: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.floor(total / tl.maximum(weights, 1e-20) + HALF), 0.0), 255.0)
+
+
+@triton.jit
 def _fixed_taps(row: tl.tensor, position: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """The two pixels round each position, and the second's weight."""
     size, at = tl.load(row + SIZE + AXIS), position - tl.load(row + SPANS + 2 * AXIS)
@@ -97,6 +102,7 @@ def read_pictures(
     fill: float,
     ANTIALIAS: tl.constexpr,
     CUBIC: tl.constexpr,
+    ROUNDED: tl.constexpr,
     FIXED_POINT: tl.constexpr,
     BGR: tl.constexpr,
     BM: tl.constexpr,
@@ -116,13 +122,21 @@ def read_pictures(
         c, total = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, 1), tl.float32)
         for i in range(down[5]):
             y, y_weight = _tap(down, i, CUBIC)
+            first_sum, second_sum, third_sum, weights = a * 0, a * 0, a * 0, a * 0
             for j in range(along[5]):
                 x, x_weight = _tap(along, j, CUBIC)
-                weight = y_weight * x_weight
-                a += _read(first, y, x, weight)
-                b += _read(second, y >> shift, x >> shift, weight)
-                c += _read(third, y >> shift, x >> shift, weight)
-                total += weight
+                weight = tl.where(y_weight != 0, x_weight, 0.0)
+                first_sum += _read(first, y, x, weight)
+                second_sum += _read(second, y >> shift, x >> shift, weight)
+                third_sum += _read(third, y >> shift, x >> shift, weight)
+                weights += weight
+            if ROUNDED:
+                first_sum, second_sum = _byte(first_sum, weights), _byte(second_sum, weights)
+                third_sum, weights = _byte(third_sum, weights), weights * 0 + 1
+            a, b, c = a + first_sum * y_weight, b + second_sum * y_weight, c + third_sum * y_weight
+            total += weights * y_weight
+        if ROUNDED:
+            a, b, c, total = _byte(a, total), _byte(b, total), _byte(c, total), total * 0 + 1
     channel = tl.arange(0, BN)[None, :]
     colour = row + COLOURS + 4 * tl.where(channel < 3, 2 - channel if BGR else channel, 0)
     share = tl.math.div_rn(tl.full((BM, 1), UNIT, tl.float32), tl.maximum(total, 1e-20))
@@ -159,7 +173,8 @@ class PictureReading(Task[Block]):
             "fill": Real(self.op.fill),
             "ANTIALIAS": float(self.op.antialias),
             "CUBIC": self.op.cubic,
-            "FIXED_POINT": self.op.fixed_point,
+            "ROUNDED": self.op.rounded,
+            "FIXED_POINT": self.op.in_fixed_point,
             "BGR": self.op.bgr,
             "BM": config.pixels,
             "BN": power_of_two(self.out.width),

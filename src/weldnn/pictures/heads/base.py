@@ -80,9 +80,11 @@ def of_rank(model: Model, rank: int) -> dict[str, Shape]:
 
 
 def boxes_and_scores(model: Model) -> tuple[str, str]:
-    """The model's two outputs: (1, rows, 4) and (1, rows, classes)."""
-    shapes = of_rank(model, 3)
-    require(len(shapes) == len(model.outputs) == 2 and not model.counted, "it takes two outputs")
+    """The model's two outputs: (1, rows, 4) and (1, rows, classes). transformers' exports may add hidden states."""
+    named = model.named("^(pred_)?logits$|^pred_boxes$")
+    names = named if len(named) == 2 else list(model.outputs)
+    shapes = {name: shape for name, shape in of_rank(model, 3).items() if name in names}
+    require(len(shapes) == len(names) == 2 and not model.counted, "it takes two outputs")
     boxes, scores = sorted(shapes, key=lambda name: (shapes[name][2] != 4, name not in model.named("box|dets")))
     require(shapes[boxes][1:] == (shapes[scores][1], 4), "it takes boxes and scores")
     return boxes, scores

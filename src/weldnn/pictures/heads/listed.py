@@ -38,7 +38,12 @@ class OwnNms(Head):
                 self._parts[part] = found[0]
                 del left[found[0]]
 
-        take("boxes", "box|^dets$", lambda y: y.dtype.kind == "f" and y.rank in (2, 3) and y.shape[-1] in (4, 5, FREE))
+        take(
+            "boxes",
+            "box|^dets$",
+            lambda y: y.dtype.kind == "f" and y.rank in (2, 3) and y.shape[-1] in (4, 5, FREE),
+            lambda y: y.shape[-1] != FREE,
+        )
         require(self._parts, "it takes boxes")
         shape = model.outputs[self._parts["boxes"]].shape
         self._batched = len(shape) == 3
