@@ -105,6 +105,12 @@ def class_token(t):
     return t.linear(t.concat([t.w(2, 1, 16), patches]) + t.w(1, 17, 16), t.w(8, 16))
 
 
+def focus(t):
+    x = t.x(2, 3, 8, 8)
+    parts = [t.slice(t.slice(x, 2, down, None, 2), 3, across, None, 2) for across in (0, 1) for down in (0, 1)]
+    return t.conv(t.concat(parts), t.w(8, 12, 3, 3), padding=1)
+
+
 def integers(t):
     a = t.max_pool(t.given(t.random.integers(-128, 128, (2, 32, 4, 4), np.int8)), 3, stride=1, padding=1)
     left, right = t.split(a, 2)
@@ -128,6 +134,7 @@ CASES = {
     "attention among pixels": (pixel_attention, 6),
     "a detector's head": (head, 10),
     "a class token": (class_token, 4),
+    "space to depth, in slices of the input": (focus, 2),
     "integers": (integers, 5),
 }
 """With the number of launches. The first converts the input, and a constant such as a class token is copied too."""
@@ -153,6 +160,15 @@ def test_results_are_right_in_the_latest_order_that_the_waits_allow(name, precis
 @pytest.mark.parametrize("name", ["the second half of a split", "a neck", "a detector's head"])
 def test_with_the_tiles_and_fused_layers_of_a_gpu(kernel_device, name):
     Forced(Case(CASES[name][0]), kernel_device, "fp16").check()
+
+
+@pytest.mark.parametrize("starts", [(0, 1, 3), (3, 2, 1, 0), (0, 2, 1, 3), (1, 1, 1), (0, 1, 2, 2, 3), (0, 1, 3, 2)])
+def test_slices_of_one_tensor_in_any_order(starts):
+    def draw(t):
+        x = t.x(2, 3, 9)
+        return [t.concat([t.slice(x, 2, start, start + 6, 2) for start in starts], axis) for axis in (1, 2)]
+
+    Case(draw).check("interpret")
 
 
 @pytest.mark.parametrize("upsampled_first", [True, False])

@@ -1,6 +1,7 @@
 """Views, concatenation, resampling and purely pointwise work."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from weldnn.compiler.lowering import Lowering, lowers
 from weldnn.compiler.placement import part_of, spans
@@ -12,7 +13,8 @@ from weldnn.graph.ops.resample import Interpolate, Take
 from weldnn.graph.ops.shape import Concat, Expand, Pad, Repeat, Reshape, Slice, Transpose, View
 from weldnn.kernels.common.access import Frame
 from weldnn.kernels.common.call import Aligned, Size
-from weldnn.kernels.common.layout import Layout, channels_last
+from weldnn.kernels.common.layout import Layout, Mode, channels_last, coalesce
+from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.elementwise.pointwise import Pointwise
 from weldnn.kernels.indexing.resample import Axis, Resample
 
@@ -58,9 +60,29 @@ def view(low: Lowering, op: View, x: Value) -> None:
     low.alias(result, source.view(layout))
 
 
+def _as_one_view(parts: list[Tensor], axis: int) -> Tensor | None:
+    """Views of one tensor that differ only by regular steps, as when space-to-depth is spelled out in slices."""
+    first = parts[0]
+    if any(part.contents is not first.contents or part.layout.axes != first.layout.axes for part in parts):
+        return None
+    offsets, modes = [part.layout.offset for part in parts], first.layout.axes[axis]
+    while len(offsets) > 1:
+        stride = offsets[1] - offsets[0]
+        size = next((i for i, offset in enumerate(offsets) if offset != offsets[0] + i * stride), len(offsets))
+        if offsets != [start + i * stride for start in offsets[::size] for i in range(size)]:
+            return None
+        offsets, modes = offsets[::size], (Mode(size, stride), *modes)
+    axes = first.layout.axes
+    return replace(first, layout=Layout((*axes[:axis], coalesce(modes), *axes[axis + 1 :]), offsets[0]), padded_to=0)
+
+
 @lowers(Concat, epilogue=False)
 def concat(low: Lowering, op: Concat, *parts: Value) -> None:
     whole = low.output(low.node.outputs[0], preferred_order(low, [part for part in parts if part.type.size]))
+    elsewhere = not any(value.constant or low.stored(span) for value, span in spans(parts, op.axis))
+    joined = _as_one_view([*map(low.tensor, parts)], op.axis) if elsewhere else None
+    if joined and joined.storage is not whole.storage:
+        return low.copy(joined, whole)
     for value, span in spans(parts, op.axis):
         if stored := low.stored(span):
             whole.contents.parts.append(stored.contents)
