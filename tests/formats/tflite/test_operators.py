@@ -79,6 +79,15 @@ def padding_with_the_zero_point():
 
 
 @case
+def a_mean_of_integers_rounds_ties_away_from_zero():
+    draft, x = Draft(), np.int8([2, 3, -2, -3, 7, 8]).reshape(1, 1, 6, 1)
+    options = Table("Pool2DOptions", padding=1, stride_w=2, stride_h=1, filter_width=2, filter_height=1)
+    tensors = draft.input(x.shape, "int8", scale=0.3, zero=5), draft.tensor((1, 1, 3, 1), "int8", scale=0.3, zero=5)
+    y = draft.step("AVERAGE_POOL_2D", tensors[:1], tensors[1:], options)
+    return draft.file(y), [x], [np.int8([3, -3, 8]).reshape(1, 1, 3, 1)]
+
+
+@case
 def l2_pooling_and_a_softmax_with_beta():
     draft, x = Draft(), normal(1, 2, 2, 3)
     options = Table("Pool2DOptions", padding=1, stride_w=2, stride_h=2, filter_width=2, filter_height=2)

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 
 import weldnn
-from tests.formats.tensorflow.recorded import copies
+from tests.formats.tensorflow.recorded import copies, launches
 from weldnn import formats, vision
+from weldnn.kernels.conv.implicit_gemm import Convolution
 
 cv2 = pytest.importorskip("cv2")
-
-STEPS = 4
-"""How far LiteRT's own two sets of 8-bit kernels are apart on these models."""
 
 
 @pytest.fixture
@@ -75,7 +73,7 @@ def test_mobilenet(run, photo):
 
 def test_mobilenet_in_uint8(run, photo):
     ((y,),) = run("mobilenet_v1_0.25_128_quant", photo("chelsea.png", 128))
-    assert (y.dtype, y[[286, 283, 282]].tolist()) == (np.uint8, pytest.approx([124, 65, 34], abs=STEPS))
+    assert (y.dtype, y[[286, 283, 282]].tolist()) == (np.uint8, pytest.approx([124, 65, 34], abs=1))
 
 
 def test_wake_words_in_int8(run, photo):
@@ -90,8 +88,8 @@ def test_ssd_with_its_own_suppression(run, photo):
     expected[0] = 0.523, 71, 80, 101, 124
     assert (count.tolist(), sorted(classes[scores > 0.5])) == ([10], sorted(expected))
     for box, kind, score in zip(boxes[:4], classes, scores, strict=False):
-        assert score == pytest.approx(expected[kind][0], abs=STEPS / 256 + 5e-4)
-        assert box[[1, 0, 3, 2]] * (768, 576, 768, 576) == pytest.approx(expected[kind][1:], abs=6)
+        assert score == pytest.approx(expected[kind][0], abs=5e-4)
+        assert box[[1, 0, 3, 2]] * (768, 576, 768, 576) == pytest.approx(expected[kind][1:], abs=0.51)
 
 
 @pytest.mark.parametrize("name", ["hair_segmentation", "face_detection_short_range", "coco_ssd_mobilenet_v1_quant"])
@@ -100,11 +98,21 @@ def test_the_only_copy_in_a_plan_pads_the_pictures_channels(data, name):
     assert len(copies(graph)) <= 1
 
 
+@pytest.mark.parametrize("name", ["mobilenet_v1_0.25_128_quant", "vww_96_int8"])
+def test_products_but_the_first_are_in_eight_bits(data, name):
+    found = launches(formats.read(data / "trained" / "tflite" / f"{name}.tflite"), "fp32")
+    elements = [work.task.problem.element.name for work in found if isinstance(work.task, Convolution)]
+    assert set(elements[1:]) == {"i8"}
+
+
 def test_half_precision(data, photo, cuda):
     folder = data / "trained" / "tflite"
     with weldnn.load(folder / "mobilenet_v1_0.25_224.tflite", device=cuda, precision="fp16") as net:
         ((y,),) = net.run(photo("chelsea.png", 224) / 127.5 - 1).values()
     assert y[[286, 282, 283]] == pytest.approx([0.651, 0.173, 0.154], abs=0.02)
+    with weldnn.load(folder / "mobilenet_v1_0.25_128_quant.tflite", device=cuda, precision="fp16") as net:
+        ((y,),) = net.run(photo("chelsea.png", 128)).values()
+    assert y[[286, 283, 282]].tolist() == pytest.approx([124, 65, 34], abs=1)
 
 
 def test_pictures(data, fast_device):

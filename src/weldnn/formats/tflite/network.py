@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -24,13 +23,9 @@ from weldnn.graph.types import FLOAT32, Array, Unsupported, require
 MOST_UNPACKED = 1 << 28
 """The most elements that a model's sparse and 4-bit weights may have in all, beyond twice the bytes of its file."""
 
-_ACTIVATIONS: dict[int, tuple[str, dict[str, float]]] = {
-    0: ("identity", {}),
-    1: ("relu", {}),
-    2: ("clip", {"floor": -1.0, "ceiling": 1.0}),
-    3: ("clip", {}),
-    4: ("tanh", {}),
-}
+_BOUNDS, _TANH = {0: (), 1: (0,), 2: (-1, 1), 3: (0, 6)}, 4
+"""The activations within an operator: a floor and a ceiling, or tanh."""
+_PRODUCTS = "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"
 _QUANTISED = "int4", "int8", "uint8", "int16", "uint16"
 _CONTROL_FLOW = "IF", "WHILE", "CALL_ONCE", "VAR_HANDLE", "STABLEHLO_WHILE"
 
@@ -57,7 +52,9 @@ class Reader(OperatorBuilder):
         super().__init__()
         self._file, self._model, self.tensors = file, model, model.tensors
         self._stored: dict[int, Value] = {}
-        self._real: dict[int, Value] = {}
+        self._real: dict[tuple[int, Sequence[int] | None, bool], Value] = {}
+        self._padded: dict[int, tuple[int, Value]] = {}
+        """What a quantised tensor is the padding of. Its real numbers are padded anew, so a convolution absorbs that."""
         self.positions: dict[int, Value] = {}
         """Those of MediaPipe's pooling. They are not numbered as in the file, so only unpooling may read them."""
         self._labels, taken = dict[int, str](), set[str]()
@@ -116,20 +113,37 @@ class Reader(OperatorBuilder):
             self._stored[index] = self.constant(array, array.dtype)
         return self._stored[index]
 
-    def real(self, index: int, order: Sequence[int] | None = None) -> Value:
-        """Weights get their order of axes before they are dequantised, so that their product can stay in 8 bits."""
-        tensor = self.tensors[index]
-        if order is None and index in self._real:
-            return self._real[index]
-        x = self.transpose(self.stored(index), order) if order else self.stored(index)
-        if not _is_quantised(tensor):
-            return x
-        require(order is None or len(order) == len(tensor.shape), f"its weights have the shape {tensor.shape}")
-        y = self.apply(Dequantize(), x, *(a.transpose(order) if a.ndim else a for a in _scale_and_zero(tensor)))
-        return y if order else self._real.setdefault(index, y)
+    def real(self, index: int, order: Sequence[int] | None = None, in_steps: bool = False) -> Value:
+        """The numbers that a tensor stands for, or with `in_steps` those divided by its scale.
 
-    def only_moves(self, step: Step, types: Any = MOVING) -> bool:
-        """Whether its results are its inputs' integers in other places."""
+        Weights get their order of axes before they are dequantised, so that their product can stay in 8 bits.
+        """
+        tensor = self.tensors[index]
+        if (key := (index, order, in_steps)) not in self._real:
+            source, pads = self._padded.get(index, (index, None)) if order is None else (index, None)
+            y = self.transpose(self.stored(index), order) if order else self.stored(source)
+            if _is_quantised(tensor):
+                require(order is None or len(order) == len(tensor.shape), f"its weights have the shape {tensor.shape}")
+                scale, zero = (term.transpose(order) if term.ndim and order else term for term in _terms(tensor))
+                y = self.apply(Dequantize(), y, np.float32(1) if in_steps else scale, zero)
+            self._real[key] = self.operator("Pad", [y, pads])[0] if pads else y
+        return self._real[key]
+
+    def sums_integers(self, step: Step) -> bool:
+        """Whether it is a product in 8 bits, which sums whole numbers exactly and is scaled last, as in LiteRT.
+
+        Scaling first would round a few ties the other way, and later layers make that several steps.
+        """
+        if step.type not in _PRODUCTS or custom.has(step.type) or len(step.inputs) < 2 or min(step.inputs[:2]) < 0:
+            return False
+        x, w, y = (self.tensors[index] for index in (*step.inputs[:2], step.outputs[0]))
+        narrow = all(_is_quantised(tensor) and tensor.type.endswith("int8") for tensor in (x, w, y))
+        by_filter = len(w.scale) == 1 or w.axis == (3 if step.type == "DEPTHWISE_CONV_2D" else 0)
+        only_clips = step.options.get("fused_activation_function") != _TANH
+        return narrow and by_filter and only_clips and len(x.scale) == len(y.scale) == 1
+
+    def keeps_scale(self, step: Step, types: Container[str] = MOVING) -> bool:
+        """Whether it is of these types, and its inputs and results are integers of one scale."""
         tensors = [self.tensors[index] for index in (*step.inputs, *step.outputs) if index >= 0]
         kinds = {(t.type, t.scale.tobytes(), t.zero.tobytes()) for t in tensors if _is_quantised(t)}
         is_alike = len(kinds) == 1 and all(len(t.scale) == 1 for t in tensors if _is_quantised(t))
@@ -147,7 +161,7 @@ class Reader(OperatorBuilder):
             require(step.type in TRANSLATORS, "this operator is not supported")
             results = as_tuple(TRANSLATORS[step.type](self, step))
         require(len(results) == len(step.outputs), f"it gives {len(results)} outputs, not {len(step.outputs)}")
-        is_stored = step.type in ("CAST", "DENSIFY") or (self.only_moves(step) and not custom.has(step.type))
+        is_stored = step.type in ("CAST", "DENSIFY") or (self.keeps_scale(step) and not custom.has(step.type))
         for position, (index, y) in enumerate(zip(step.outputs, results, strict=True)):
             tensor = self.tensors[index]
             if position and step.type == "MaxPoolingWithArgmax2D" and not custom.has(step.type):
@@ -155,17 +169,24 @@ class Reader(OperatorBuilder):
                 continue
             y = y if "LSTM" in step.type or custom.has(step.type) else self._activated(y, step)
             if _is_quantised(tensor) and not is_stored:
-                if self.only_moves(step, ("PAD",)):  # Zero is exact, and so the padding can join a convolution.
-                    self._real[index] = y
-                y = self.apply(Quantize(element_type(tensor)), self.cast(y, FLOAT32), *_scale_and_zero(tensor))
+                if self.keeps_scale(step, ["PAD"]) and not custom.has(step.type):
+                    self._padded[index] = step.inputs[0], self.stored(step.inputs[1])
+                scale, zero = _terms(tensor)
+                scale = np.ones_like(scale) if self.sums_integers(step) else scale
+                y = self.apply(Quantize(element_type(tensor)), self.cast(y, FLOAT32), scale, zero)
             elif not (y.constant and y.dtype == element_type(tensor)):
                 y = self.cast(y, element_type(tensor))
             self._stored[index] = self.name(y, self._labels[index])
 
     def _activated(self, y: Value, step: Step) -> Value:
         code = step.options.get("fused_activation_function", 0)
-        require(code in _ACTIVATIONS, f"activation {code} is not supported")
-        return self.activation(y, _ACTIVATIONS[code][0], **_ACTIVATIONS[code][1])
+        require(code in _BOUNDS or code == _TANH, f"activation {code} is not supported")
+        if code == _TANH:
+            return self.map("tanh", y)
+        unit = float(self.tensors[step.outputs[0]].scale[0]) if self.sums_integers(step) else 1
+        for function, bound in zip(("max", "min"), _BOUNDS[code], strict=False):
+            y = self.map(function, y, bound / unit)
+        return y
 
     def _custom(self, step: Step) -> Sequence[Value]:
         attributes = step.options
@@ -179,7 +200,7 @@ class Reader(OperatorBuilder):
     def _for_user(self, index: int) -> Value | Array:
         tensor, stored = self.tensors[index], self.stored(index)
         if stored.constant and _is_quantised(tensor):
-            return Dequantize().reference(stored.constant.array, *_scale_and_zero(tensor))
+            return Dequantize().reference(stored.constant.array, *_terms(tensor))
         return self.real(index)
 
 
@@ -192,8 +213,8 @@ def _declared(tensor: Tensor) -> tuple[int, ...] | None:
     )
 
 
-def _scale_and_zero(tensor: Tensor) -> tuple[Array, Array]:
-    """As they broadcast against the tensor."""
+def _terms(tensor: Tensor) -> tuple[Array, Array]:
+    """Its scale and zero point, as they broadcast against the tensor."""
     count, rank = len(tensor.scale), len(tensor.shape)
     fits = count == 1 or (0 <= tensor.axis < rank and tensor.shape[tensor.axis] == count)
     sound = fits and len(tensor.zero) in (0, 1, count) and (np.isfinite(tensor.scale) & (tensor.scale >= 0)).all()

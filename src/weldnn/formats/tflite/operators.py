@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Translator = Callable[["Reader", Step], Value | Sequence[Value]]
 T = TypeVar("T", bound=Translator)
 TRANSLATORS: dict[str, Translator] = {}
-"""Each gives a step's results as real numbers, which the reader then quantises."""
+"""Each gives a step's results as real numbers, which the reader then quantises. See also `Reader.sums_integers`."""
 
 
 def _table(entries: str) -> dict[str, str]:
@@ -60,7 +61,7 @@ def _translates(*types: str) -> Callable[[T], T]:
 
 @_translates(*MOVING, *_COMPUTING)
 def same_operator(r: Reader, step: Step) -> Sequence[Value]:
-    read = r.stored if r.only_moves(step) else r.real
+    read = r.stored if r.keeps_scale(step) else r.real
     inputs = [None if index < 0 else read(index) for index in step.inputs]
     attributes = {_RENAMED.get(key, key): value for key, value in step.options.items() if key not in _HINTS}
     if step.type in ("CONCATENATION", "GATHER"):
@@ -108,15 +109,25 @@ def _filtering(options: dict[str, Any], axes: str = "hw") -> dict[str, Any]:
 
 
 def _biased(r: Reader, step: Step, y: Value, x: int, w: int, position: int) -> Value:
-    """A bias of integers counts in the product of the operands' scales, whatever scale it states."""
-    if position >= len(step.inputs) or (index := step.inputs[position]) < 0:
-        return y
-    bias, scales = r.stored(index), [r.tensors[operand].scale for operand in (x, w)]
-    if r.tensors[index].type.startswith("int"):
-        require(len(scales[0]) == 1 <= len(scales[1]), "its bias is quantised, and its operands are not")
-        with np.errstate(over="ignore", invalid="ignore"):
-            bias = r.cast(bias, FLOAT32) * (scales[0] * scales[1])
-    return r.affine(y, None, r.reshape(bias, [-1]), -1)
+    """A bias of integers counts in the product of the operands' scales, whatever scale it states.
+
+    A product that sums integers gives steps of its output's scale.
+    """
+    index, (of_x, of_w) = (*step.inputs[position:], -1)[0], (r.tensors[operand].scale for operand in (x, w))
+    bias = None if index < 0 else r.reshape(r.stored(index), [-1])
+    if not r.sums_integers(step) and not (bias and r.tensors[index].type.startswith("int")):
+        return r.affine(y, None, bias, -1)
+    require(len(of_x) == 1 <= len(of_w), "its bias is quantised, and its operands are not")
+    whole = r.cast(bias, FLOAT32) if bias else r.constant(0.0)
+    with np.errstate(all="ignore"):
+        if r.sums_integers(step):  # As a difference, which keeps the scale from being folded into the weights.
+            return (y - -whole) * (of_x * of_w / r.tensors[step.outputs[0]].scale)
+        return r.affine(y, None, whole * (of_x * of_w), -1)
+
+
+def _operands(r: Reader, step: Step, order: tuple[int, ...]) -> list[Value]:
+    in_steps = r.sums_integers(step)
+    return [r.real(_input(step, 0), None, in_steps), r.real(_input(step, 1), order, in_steps)]
 
 
 _FILTERS = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2), "CONV_3D": (4, 3, 0, 1, 2)}
@@ -127,7 +138,7 @@ _FILTERS = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2), "CONV_3D
 def conv(r: Reader, step: Step) -> Value:
     x, w, order = _input(step, 0), _input(step, 1), _FILTERS[step.type]
     op_type, axes = ("Conv3D", "dhw") if len(order) == 5 else ("Conv2D", "hw")
-    (y,) = r.operator(op_type, [r.real(x), r.real(w, order)], _filtering(step.options, axes))
+    (y,) = r.operator(op_type, _operands(r, step, order), _filtering(step.options, axes))
     return _biased(r, step, y, x, w, 2)
 
 
@@ -143,13 +154,23 @@ def conv_transpose(r: Reader, step: Step) -> Value:
 def fully_connected(r: Reader, step: Step) -> Value:
     require(not step.options.get("weights_format"), "shuffled weights are not supported")
     x, w, keeps = _input(step, 0), _input(step, 1), step.options.get("keep_num_dims", False)
-    (y,) = r.operator("FullyConnected", [r.real(x), r.real(w, (1, 0))], {"keep_num_dims": keeps})
+    (y,) = r.operator("FullyConnected", _operands(r, step, (1, 0)), {"keep_num_dims": keeps})
     return _biased(r, step, y, x, w, 2)
 
 
-@_translates("MAX_POOL_2D", "AVERAGE_POOL_2D")
-def pool(r: Reader, step: Step) -> Sequence[Value]:
-    return r.operator("MaxPool" if step.type == "MAX_POOL_2D" else "AvgPool", [_x(r, step)], _pooling(step.options))
+_translates("MAX_POOL_2D")(lambda r, step: r.operator("MaxPool", [_x(r, step)], _pooling(step.options)))
+
+
+@_translates("AVERAGE_POOL_2D")
+def average_pool(r: Reader, step: Step) -> Value:
+    """A mean of integers is often a tie, which LiteRT rounds away from 0. A nudge too small to do more does so here."""
+    attributes, tensor = _pooling(step.options), r.tensors[step.outputs[0]]
+    (y,) = r.operator("AvgPool", [_x(r, step)], attributes)
+    if not r.keeps_scale(step, [step.type]):
+        return y
+    scale, zero = float(tensor.scale[0]), int(tensor.zero[:1].sum())
+    nudge = scale / (4 * max(math.prod(attributes["ksize"]), 1))
+    return y + nudge if tensor.type == "uint8" else r.map("where", y < -zero * scale, y - nudge, y + nudge)
 
 
 @_translates("L2_POOL_2D")
