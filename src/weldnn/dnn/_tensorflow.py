@@ -10,7 +10,6 @@ from weldnn.dnn._catalog import INPUT_LAYER, Catalog
 from weldnn.dnn._errors import not_offered
 from weldnn.formats.layer import Layer
 from weldnn.graph.core import Graph, Node, Value
-from weldnn.graph.custom import HostLayer
 from weldnn.graph.ops.layout import to_first, to_last
 from weldnn.graph.ops.ssd import DetectionOutput
 from weldnn.graph.types import TensorSpec
@@ -111,16 +110,6 @@ def _as_blob(spec: TensorSpec) -> TensorSpec:
     return TensorSpec(spec.name, spec.dtype, tuple(spec.shape[axis] for axis in order), declared)
 
 
-def _on_blobs(node: Node, plain: set[Value]) -> list[Node]:
-    """A layer of `registerLayer` takes and gives blobs."""
-    if not isinstance(node.op, HostLayer) or node.outputs[0] in plain:
-        return [node]
-    inputs, outputs = (tuple(Value(None) for _ in side) for side in (node.inputs, node.outputs))
-    before = [Node(_operator("ToBlob"), (x,), (y,), node.names) for x, y in zip(node.inputs, inputs, strict=True)]
-    after = [Node(_operator("FromBlob"), (x,), (y,), node.names) for x, y in zip(outputs, node.outputs, strict=True)]
-    return [*before, Node(node.op, inputs, outputs, node.names, node.origin), *after]
-
-
 def _with_blobs(graph: Graph) -> Graph:
     """The graph whose inputs and named tensors are blobs. Moving their channels is only a view."""
     plain, specs, inputs, before = _as_they_are(graph), dict(graph.specs), dict(graph.inputs), []
@@ -128,12 +117,11 @@ def _with_blobs(graph: Graph) -> Graph:
         if value not in plain:
             specs[name], inputs[name] = _as_blob(specs[name]), Value(None, name)
             before.append(Node(_operator("FromBlob"), (inputs[name],), (value,), (INPUT_LAYER,)))
-    nodes = [step for node in graph.nodes for step in _on_blobs(node, plain)]
     named = graph.tensors | graph.outputs
     blobs = {value: Value(None, value.name) for value in named.values() if value not in plain and not value.constant}
     after = [Node(_operator("ToBlob"), (x,), (y,), x.node.names if x.node else (x.name,)) for x, y in blobs.items()]
     outputs, tensors = ({key: blobs.get(x, x) for key, x in one.items()} for one in (graph.outputs, named))
-    return Graph(specs, inputs, [*before, *nodes, *after], outputs, tensors, {}, graph.metadata)
+    return Graph(specs, inputs, [*before, *graph.nodes, *after], outputs, tensors, {}, graph.metadata)
 
 
 class TensorFlowCatalog(Catalog):

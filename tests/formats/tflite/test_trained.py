@@ -115,15 +115,17 @@ def test_half_precision(data, photo, cuda):
     assert y[[286, 283, 282]].tolist() == pytest.approx([124, 65, 34], abs=1)
 
 
-def test_pictures(data, fast_device):
+def test_pictures(data, photo, fast_device):
     folder, photos = data / "trained" / "tflite", data / "images"
     with vision.Classifier(folder / "mobilenet_v1_0.25_128_quant.tflite", device=fast_device) as classifier:
         found = classifier(photos / "chelsea.png")
     assert (found.labels[0], found.scores[0]) == ("Egyptian cat", pytest.approx(124 / 256, abs=0.03))
     with vision.Detector(folder / "coco_ssd_mobilenet_v1_quant.tflite", device=fast_device, threshold=0.6) as detector:
-        found = detector(photos / "dog.jpg")
+        found = detector(photo("dog.jpg", 300)[0])  # Pixels that are one level apart can make its dog a cat.
     assert sorted(found.labels) == ["bicycle", "car", "dog"]
-    assert found.boxes[found.labels.index("dog")] == pytest.approx([130, 206, 328, 541], abs=8)
+    assert found.boxes[found.labels.index("dog")] * np.tile([2.56, 1.92], 2) == pytest.approx(
+        [130, 206, 328, 541], abs=1
+    )
 
 
 def test_a_segmenter_that_takes_an_earlier_mask(data):

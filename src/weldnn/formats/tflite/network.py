@@ -54,7 +54,7 @@ class Reader(OperatorBuilder):
         self._stored: dict[int, Value] = {}
         self._real: dict[tuple[int, Sequence[int] | None, bool], Value] = {}
         self._padded: dict[int, tuple[int, Value]] = {}
-        """What a quantised tensor is the padding of. Its real numbers are padded anew, so a convolution absorbs that."""
+        """What a quantised tensor is the padding of. Its real numbers are padded anew, for a convolution to absorb."""
         self.positions: dict[int, Value] = {}
         """Those of MediaPipe's pooling. They are not numbered as in the file, so only unpooling may read them."""
         self._labels, taken = dict[int, str](), set[str]()
