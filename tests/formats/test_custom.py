@@ -5,7 +5,8 @@ import pytest
 
 import weldnn
 from tests.formats.darknet.files import cfg, opencv4
-from tests.formats.onnx.models import normal, parse
+from tests.formats.onnx.models import normal, one_node, parse
+from tests.formats.tensorflow.files import Draft
 from weldnn import InputError, ModelError, dnn
 from weldnn.dnn import _custom
 from weldnn.graph.custom import DEFINITIONS
@@ -177,6 +178,28 @@ def test_python_gets_what_opencv_gives_it():
         found.append((net.forward().tolist(), seen[-2:], net.getLayer("odd").type))
         unregister("Odd")
     assert found[0] == found[1] and not DEFINITIONS
+
+
+def test_python_gets_its_blobs_in_opencvs_shapes():
+    cv2, seen, draft = opencv4(), [], Draft()
+    spy = type("Spy", (Twice,), {"__init__": lambda _, params, blobs: seen.append([x.tolist() for x in blobs])})
+    weights = normal(2), normal(1, 2, 3, 4)
+    draft.node("y", "Spy", draft.input((1, 3, 3, 2)), *weights)
+    model = one_node("Spy", normal(1, 2, 3, 3), *weights)[0]
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    onnx_file = model.SerializeToString()
+    for module, register, unregister in (
+        (cv2.dnn, cv2.dnn_registerLayer, cv2.dnn_unregisterLayer),
+        (dnn, dnn.registerLayer, dnn.unregisterLayer),
+    ):
+        register("Spy", spy)
+        for read, file in (module.readNetFromTensorflow, draft.file()), (module.readNetFromONNX, onnx_file):
+            net = read(np.frombuffer(file, np.uint8))
+            net.setPreferableTarget(dnn.DNN_TARGET_CPU)
+            net.setInput(normal(1, 2, 3, 3))
+            net.forward()
+        unregister("Spy")
+    assert len(seen) == 4 and seen[:2] == seen[2:]
 
 
 def test_a_script_may_register_after_it_has_read_the_model():

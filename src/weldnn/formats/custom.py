@@ -49,7 +49,7 @@ def add(
     given = [x.constant.array if isinstance(x, Value) and x.constant else x for x in inputs]
     tensors = [x for x in given if isinstance(x, Value)]
     if isinstance(define, HostClass):
-        blobs = tuple(x.copy() for x in given if isinstance(x, np.ndarray))
+        blobs = tuple(_as_blob(x, channels_last) for x in given if isinstance(x, np.ndarray))
         with users_code("its class"):
             layer = define.make({name: _as_opencv(value) for name, value in attributes.items()}, blobs)
         return b.apply_many(HostLayer(type, layer, count, channels_last), tensors, count)
@@ -78,6 +78,11 @@ def literal(word: str) -> Any:
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _as_blob(weights: Array, channels_last: bool) -> Array:
+    """OpenCV 4 gives any of TensorFlow's as one row, and another format's vector as a column."""
+    return weights.reshape((1, -1) if channels_last else (-1, 1) if weights.ndim < 2 else weights.shape).copy()
 
 
 def _as_opencv(value: Any) -> Any:
