@@ -124,6 +124,12 @@ def test_the_kernels_decode_it_too(kernel_device, name):
         one(detector(PICTURE))
 
 
+def test_lists_with_a_row_for_each_cell_get_nms():
+    lists = {name: np.repeat(x[:, CELL : CELL + 1], N, 1) for name, x in LISTS.items()}
+    with Detector(giving(SIZE, **lists), device="cpu") as detector:
+        assert len(detector(PICTURE)) == 1
+
+
 POINTS = np.array([[40, 30, 0.8], [200, 10, 0.1]])
 POSES = {
     "yolov8": lambda: giving(SIZE, stated("pose", kpt_shape=[2, 3]), y=by_cell(CENTRED, SCORES, POINTS.ravel())),

@@ -123,6 +123,12 @@ def test_fractions_are_of_pixels_from_0_to_1(given, mean, std):
         assert_planes(inputs(picture), (picture - np.array(mean)) / std, 1e-4)
 
 
+@pytest.mark.parametrize(("stated", "used"), [((0.5, 0.25), (127.5, 63.75)), ((127.5, 0.996), (127.5, 0.996))])
+def test_metadata_may_state_the_mean_and_the_deviation(stated, used):
+    with Inputs("cpu", metadata={"mean": str(stated[0]), "std": str(stated[1])}) as inputs:
+        assert (inputs.preprocessing.mean, inputs.preprocessing.std) == used
+
+
 @pytest.mark.parametrize("given", [{"mean": MEAN, "std": 0.017}, {"mean": 0.5, "std": 58}])
 def test_a_mean_and_a_deviation_on_different_scales_are_refused(given):
     with pytest.raises(InputError, match="different scales"):

@@ -116,9 +116,8 @@ class Detector(Pipeline[Detections]):
         for one in classes if np.iterable(classes) and not isinstance(classes, str) else [classes]:
             named = [number for number, label in enumerate(self.labels) if label == one and isinstance(one, str)]
             if not named and not (str(one).isdecimal() and int(one) < (self._head.classes or 1 << 24)):
-                hint = suggestion(one, self.labels) or "; without --labels, classes have only numbers" * (
-                    self.labels[:1] in ((), ("0",)) and not str(one).isdecimal()
-                )
+                unnamed = all(map(str.isdecimal, self.labels)) and not str(one).isdecimal()
+                hint = "; without --labels, classes have only numbers" if unnamed else suggestion(one, self.labels)
                 raise InputError(f"classes: the model has no class {one!r}{hint}")
             numbers += named or [int(one)]
         if not numbers:

@@ -89,13 +89,8 @@ class Classifier(Pipeline[Classes]):
             raise ModelError(f"the output {source.describe_outputs()} is not one score for each class")
         self.labels = source.labels(labels, output.type.size)
         self._names = np.array(self.labels, object)
-        logits = (
-            False
-            if gives_probabilities(output)
-            else None
-            if source.stated.ultralytics or source.named("prob")
-            else True
-        )
+        unsure = source.stated.ultralytics or source.counted or source.named("prob")
+        logits = False if gives_probabilities(output) else None if unsure else True
         op = BestClasses(output.type.size, whole_number(top, "top"), logits)
         graph = followed_by(source.graph, op, source.graph.outputs.values(), ("scores", "classes"))
         super().__init__(source, Ending(graph), preprocessing, source.implied("crop"), batch, **options)

@@ -121,6 +121,12 @@ class Model:
             self.graph, self._typed = graph, specialize(graph, {self.input.name: self.shape(1)})
             self.outputs = self._typed.outputs
 
+    @property
+    def takes_rounded(self) -> bool:
+        """Whether pictures are resized to bytes as its makers do it. An 8-bit network may notice each byte."""
+        nodes = () if self.input.dtype.kind == "f" else self.graph.nodes if self.counted else self._typed.nodes
+        return self.stated.rounded or any(isinstance(node.op, Dequantize) for node in nodes)
+
     def require_size(self) -> None:
         if not self._sized:
             raise InputError(f"input {self.input} has a free size: give --size, or Preprocessing(size=...)")
@@ -214,13 +220,8 @@ def _with_one_input(graph: Graph) -> Graph:
     if len(pictures) != 1:
         return graph
     spec, shape = pictures[0], pictures[0].shape or ()
-    if (
-        len(graph.specs) == 1
-        and len(shape) == 4
-        and shape[3] == 4
-        and shape[1] not in (1, 3)
-        and spec.dtype.kind == "f"
-    ):
+    four_last = shape[3:] == (4,) and not any(isinstance(n, int) and n <= 4 for n in shape[1:3])
+    if four_last and len(graph.specs) == 1 and spec.dtype.kind == "f":
         message = f"input {spec} gets zeros as its fourth channel, as MediaPipe's segmenters do without an earlier mask"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         colours = TensorSpec(spec.name, spec.dtype, (*shape[:3], 3))

@@ -197,7 +197,7 @@ class Pipeline(ABC, Generic[Result]):
             op = Apply(partial(_step, function, model.size, len(names)))
             graph = replace(graph, nodes=[*graph.nodes, Node(op, (*inputs, *given), results, ("results",))])
         self._whole = graph = replace(graph, outputs=ending.outputs)  # It holds the nodes that the values name.
-        rounded = model.stated.rounded and not self._tiles
+        rounded = model.takes_rounded and not self._tiles
         prepare = Prepare(self.preprocessing, model.channels, model.channels_last, model.input.dtype, rounded)
         return preceded_by(graph, specs, inputs, {model.input.name: prepare})
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from weldnn.errors import InputError, ModelError
 from weldnn.formats.hugging_face import CONFIGURATION, PREPROCESSOR
-from weldnn.graph.ops.preprocessing import Preprocessing
+from weldnn.graph.ops.preprocessing import Preprocessing, in_fractions, of_bytes
 
 Sizing = Callable[[tuple[int, int]], tuple[int, int]]
 """From a picture's height and width to the input's."""
@@ -65,6 +65,8 @@ def stated_in(metadata: Mapping[str, str]) -> Stated:
         if metadata.get("task") in _ULTRALYTICS:
             _ultralytics(found, metadata, literal)
         found.preprocessing = replace(found.preprocessing, mean=literal("mean"), std=literal("std"))
+        if in_fractions(Preprocessing(mean=literal("mean"))):  # An int8 input's deviation may be below 1 too.
+            found.preprocessing = of_bytes(found.preprocessing)
         for where, read in (CONFIGURATION, _configuration), (PREPROCESSOR, _preprocessor):
             if where in metadata and not found.ultralytics:
                 read(found, json.loads(metadata[where]))

@@ -86,13 +86,18 @@ def in_fractions(given: Preprocessing) -> bool:
     return bool(small[0] or small[1])
 
 
+def of_bytes(given: Preprocessing) -> Preprocessing:
+    """With its mean and deviation for pixels from 0 to 255."""
+    figures: Any = {
+        name: value for name, value in stated(given).items() if name in ("mean", "std") and in_fractions(given)
+    }
+    return replace(given, **{name: np.multiply(value, 255.0).round(6) for name, value in figures.items()})
+
+
 def completed(given: Preprocessing, *implied: Preprocessing) -> Preprocessing:
     """Each field from the first of these that has it, for pixels from 0 to 255."""
     plain = Preprocessing(fit="stretch", mean=0, std=255, bgr=False, fill=114, crop=1.0, antialias=False, cubic=False)
-    own = stated(given)
-    if in_fractions(given):
-        own |= {name: np.multiply(own[name], 255.0).round(6) for name in own.keys() & {"mean", "std"}}
-    return replace(plain, **ChainMap(own, *map(stated, implied)))
+    return replace(plain, **ChainMap(*map(stated, (of_bytes(given), *implied))))
 
 
 @functools.lru_cache(maxsize=4096)

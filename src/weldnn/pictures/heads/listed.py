@@ -10,7 +10,7 @@ from weldnn.graph.ops.preprocessing import Preprocessing
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, Shape, require
 from weldnn.pictures.evidence import Evidence, origin
-from weldnn.pictures.heads.base import Head, Rows, columns, filled, points
+from weldnn.pictures.heads.base import Head, Rows, columns, filled, grid, points
 from weldnn.pictures.model import FREE, Model
 
 _TENSORFLOW = "TFLite_Detection_PostProcess|StatefulPartitionedCall|^detection_boxes"
@@ -20,7 +20,8 @@ class OwnNms(Head):
     """Corners in pixels, scores and classes as outputs of their own, with or without a batch axis and a count.
     torchvision's detectors may add masks or keypoints, and MMDetection's have the score beside the box."""
 
-    layout, overlap, prototypes = "nms", None, False
+    layout, prototypes = "nms", False
+    overlap: float | None = None
     doubt = "if its boxes are fractions with the top first, give --layout tf-ssd"
 
     def __init__(self, model: Model) -> None:
@@ -71,6 +72,8 @@ class OwnNms(Head):
             self.maps = next((name for name, y in left.items() if y.rank == 4), "")
         self.reads, self.keypoints = list(self._parts.values()), 3 * ("keypoints" in self._parts)
         self.evidence = Evidence.POSSIBLE if model.named(_TENSORFLOW) else Evidence.STEPS
+        if self._batched and not model.counted and grid(model.size, shape[1]) is not None:  # Nothing has chosen yet.
+            self.overlap = Head.overlap
         if "orig_target_sizes" in model.inputs:  # RT-DETR and D-FINE, as their authors export them.
             self.usual = Preprocessing(antialias=True)
 
