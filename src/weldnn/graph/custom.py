@@ -78,6 +78,8 @@ class Defined(Composite):
     constants: tuple[tuple[str, Array], ...] = ()
     define: Any = field(default=None, metadata={"saved": False})
 
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def expand(self, b: Tracer, *inputs: Value | None) -> list[Value]:
         tensors = [x for x in inputs if x and not x.constant]
         if counts_in(size for x in tensors for size in x.shape):
