@@ -20,7 +20,7 @@ import weldnn
 from benchmarks.cases import Case
 from benchmarks.networks import pictures_for
 from weldnn import formats
-from weldnn.compiler import planner
+from weldnn.compiler import fusion, planner
 from weldnn.graph.options import EIGHT_BITS, Options
 from weldnn.graph.trace import specialize
 from weldnn.kernels.common.call import Target
@@ -44,7 +44,7 @@ def works_of(case, models):
         options = weldnn.load(model, device="cpu", precision=case.precision, calibration=[picture])._options
     lowered = planner.lower(specialize(model, {"x0": (case.batch, *picture.shape[1:])}), options, TARGET)
     works = collections.defaultdict(list)
-    for work in *lowered.apart, *(one.work for one in lowered.fusions):
+    for work in *lowered.apart, *(one.work for one in fusion.offers(lowered.apart, TARGET)):
         works[f"{work.where.split(': ', 1)[-1]}, {work.label}"].append(work.task)
     return works
 

@@ -120,7 +120,8 @@ class Forced:
         self.case, self.precision = case, precision
         self.backend = open_device(device, Options(precision)) if device == "cuda" else None
         self.target = replace(self.backend.loader.target if self.backend else Target(), **smaller)
-        self.lowered = case.lower(precision, self.target)
+        lowered = case.lower(precision, self.target)
+        self.lowered = replace(lowered, fusions=fusion.offers(lowered.apart, self.target))
         self.fuse()
 
     def fuse(self, *fusions):

@@ -7,7 +7,6 @@ from tests.harness import Case, Forced, assert_close
 from tests.kernels.eight_bits import FP8, STEP, assert_within_a_step, layer, quantized, weights
 from weldnn.compiler import fusion
 from weldnn.compiler.assemble import Choice
-from weldnn.kernels.common.call import Target
 
 
 def conv(b, x, channels, filters, size=1, activation="relu", residual=None, **options):
@@ -145,7 +144,7 @@ def test_a_layer_that_reads_an_earlier_ones_result_twice_stays_apart():
         x = conv(b, start(b, 16), 16, 16, 3)
         return conv(b, conv(b, x, 16, 16, residual=x), 16, 8, 3)
 
-    lowered = Case(draw).lower("fp16")
+    lowered = Forced(Case(draw), "interpret", "fp16").lowered
     assert not any("3x3" in one.work.label.split(", conv")[0] for one in lowered.fusions)
 
 
@@ -160,7 +159,7 @@ def test_untuned_layers_are_fused_where_memory_bounds_them():
 
 
 def test_the_cheapest_fusions_are_taken():
-    lowered = Case(bottleneck).lower("fp16", Target())
+    lowered = Forced(Case(bottleneck), "interpret", "fp16").lowered
     longest = max(lowered.fusions, key=lambda one: one.stop - one.start)
     assert (
         fusion.cheapest(lowered.apart, lowered.fusions, lambda work: 1 + 9 * work.label.count("conv") ** 2)

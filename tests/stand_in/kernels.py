@@ -86,6 +86,7 @@ class Node:
         for type in _types(module.kernel.parameters):
             if found := _descriptor(type):
                 (element, box), map = found, tensor_map(take("128s"))
+                element = "i8" if element == "fp8e4nv" else element  # The driver knows only bytes.
                 shape, strides, steps = [take("<i") for _ in box], [take("<q") for _ in box], map.steps[::-1]
                 described = map.element, map.shape[::-1], map.strides[::-1], map.box[::-1]
                 steps_apart = [n * step for n, step in zip(box, steps, strict=True)]

@@ -20,7 +20,7 @@ from weldnn.kernels.common.tensor import Storage, Tensor, tensors_in, traffic_of
 from weldnn.kernels.common.tiles import transposes
 from weldnn.kernels.conv import pooled
 from weldnn.kernels.conv.chain import Chain
-from weldnn.kernels.conv.costs import at_memory_speed
+from weldnn.kernels.conv.costs import COSTS, at_memory_speed
 from weldnn.kernels.conv.depthwise import Depthwise
 from weldnn.kernels.conv.implicit_gemm import Convolution
 from weldnn.kernels.conv.problem import ConvProblem, Operand
@@ -30,8 +30,8 @@ from weldnn.kernels.pooling.pool import Pooling
 
 _WIDEST = 256
 """The most channels that a program holds of a pixel at once."""
-_LEAST_GAIN = 3
-"""In microseconds, for an untuned fusion."""
+_LEAST_GAIN, _LEAST_BYTES = 3, 12 << 20
+"""For an untuned fusion: the microseconds that it must save, and the size of a tensor below which it is not sought."""
 
 
 class _Run:
@@ -186,16 +186,14 @@ def _reads_own_results(works: Sequence[Work]) -> bool:
     return False
 
 
-def is_near(one: Fusion, works: Sequence[Work], target: Target) -> bool:
-    """Whether it is worth the tuner's time."""
-    return estimate(one.work, target) < 2 + 1.4 * sum(estimate(work, target) for work in works[one.start : one.stop])
-
-
-def offers(works: Sequence[Work], target: Target) -> list[Fusion]:
-    if target.interpreted or not target.tensor_cores:
+def offers(works: Sequence[Work], target: Target, least: int = 0) -> list[Fusion]:
+    """What can be fused, where a run's first launch stores at least so many bytes."""
+    results = [getattr(work.task, "out", None) for work in works]
+    starts = [i for i, out in enumerate(results) if isinstance(out, Epilogue) and out.stored[0].nbytes >= least]
+    if not starts or target.interpreted or not target.tensor_cores:
         return []
     run, found = _Run(Counter(x.storage for work in works for x in tensors_in(work.task))), []
-    for start in range(len(works)):
+    for start in starts:
         for stop in range(start + 1, min(start + 3, len(works)) + 1):
             parts = works[start:stop]
             for task in _tasks(run, [work.task for work in parts]):
@@ -208,21 +206,35 @@ def offers(works: Sequence[Work], target: Target) -> list[Fusion]:
 
 def estimate(work: Work, target: Target) -> float:
     """A launch's microseconds, untuned."""
-    return work.task.estimate(target) or at_memory_speed(traffic_of(work.task), target)
+    return work.task.estimate(target) or at_memory_speed(traffic_of(work.task), COSTS.wave)
 
 
-def untuned(works: Sequence[Work], fusions: Sequence[Fusion], target: Target) -> list[Work]:
-    """A fused kernel takes longer to compile, and its estimate is rougher. So it must gain clearly."""
+def worth_timing(works: Sequence[Work], target: Target) -> list[Fusion]:
+    def is_near(one: Fusion) -> bool:
+        return estimate(one.work, target) < 2 + 1.4 * sum(estimate(x, target) for x in works[one.start : one.stop])
+
+    return list(filter(is_near, offers(works, target)))
+
+
+def untuned(works: Sequence[Work], target: Target) -> tuple[list[Work], list[Fusion]]:
+    """The launches, and what was on offer.
+
+    A fused kernel takes longer to compile, and its estimate is rougher, so it must gain clearly. The estimate is an
+    H100's, and on other generations fusion is left to the tuner.
+    """
+    fusions = offers(works, target, _LEAST_BYTES) if target.arch == 90 else []
     fused = {id(one.work) for one in fusions}
-    return cheapest(
-        works,
-        fusions,
-        lambda work: estimate(work, target) * (1 + 0.05 * (id(work) in fused)) + _LEAST_GAIN * (id(work) in fused),
-    )
+
+    def cost(work: Work) -> float:
+        return 1.05 * estimate(work, target) + _LEAST_GAIN if id(work) in fused else estimate(work, target)
+
+    return cheapest(works, fusions, cost), fusions
 
 
 def cheapest(works: Sequence[Work], fusions: Sequence[Fusion], cost: Callable[[Work], float]) -> list[Work]:
     """The launches, with those fusions that make the least sum."""
+    if not fusions:
+        return list(works)
     ending: dict[int, list[Fusion]] = {}
     for fusion in fusions:
         ending.setdefault(fusion.stop, []).append(fusion)

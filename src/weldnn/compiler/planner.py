@@ -38,8 +38,8 @@ def lower(
     except Unsupported as reason:
         raise ModelError(f"the model's inputs or outputs cannot be used: {reason}") from None
     apart = pipeline_normalizations(lowered.work, target)
-    fusions = fusion.offers(apart, target)
-    return replace(lowered, work=fusion.untuned(apart, fusions, target), apart=apart, fusions=fusions)
+    work, fusions = fusion.untuned(apart, target)
+    return replace(lowered, work=work, apart=apart, fusions=fusions)
 
 
 def _check_ports(graph: Graph) -> None:

@@ -66,7 +66,7 @@ class Tuner:
     def choose(self, lowered: Lowered) -> tuple[Lowered, list[Choice]]:
         """The launches, fused or apart, and each one's kernel."""
         target = self._loader.target
-        lowered = replace(lowered, fusions=[x for x in lowered.fusions if fusion.is_near(x, lowered.apart, target)])
+        lowered = replace(lowered, fusions=fusion.worth_timing(lowered.apart, target))
         keys, chosen, problems = dict[int, str](), dict[str, tuple[Choice, float]](), dict[str, _Problem]()
         fused = [(one.work, lowered.apart[one.start : one.stop]) for one in lowered.fusions]
         for work, layers in *((work, [work]) for work in lowered.apart), *fused:

@@ -96,8 +96,15 @@ class Epilogue:
         return max([self.frame.width, *[tensor.padded_to for _, tensor in self.outputs]])
 
     @property
+    def residuals(self) -> tuple[int, ...]:
+        """The bytes in an element of each operand that varies along both the rows and the columns."""
+        tensors = [x for x in self.operands if isinstance(x, Tensor) and x.layout.distinct > self.frame.width]
+        varies = ([any(mode.stride for mode in modes) for modes in self.frame.modes(x.layout)] for x in tensors)
+        return tuple(x.element.size for x, along in zip(tensors, varies, strict=True) if all(along))
+
+    @property
     def stored(self) -> list[Tensor]:
-        return [entry[-1] for entry in (*self.outputs, *self.slices)]
+        return [tensor for _, tensor in self.outputs] + [tensor for _, _, tensor in self.slices]
 
     @property
     def has_scales(self) -> bool:

@@ -18,7 +18,7 @@ from weldnn.graph.types import Shape
 from weldnn.kernels.common.access import store
 from weldnn.kernels.common.call import Call, Size, Target, cdiv
 from weldnn.kernels.common.intrinsics import dot, no_sums, prefetch, program, release, wait
-from weldnn.kernels.common.tensor import Tensor, traffic_of
+from weldnn.kernels.common.tensor import traffic_of
 from weldnn.kernels.conv.costs import COSTS, in_lines
 from weldnn.kernels.conv.dense import (
     Columns,
@@ -96,7 +96,7 @@ def chain(
             None,
             locate(head.source, within),
             index * 0,
-            tl.minimum(n, head.columns.count - 1),
+            tl.minimum(n, head.columns.number - 1),
             None,
             head.depth,
             False,
@@ -154,9 +154,7 @@ class Chain(Layers):
     def _sides(self) -> tuple[int, int, int, int]:
         """The head's columns, the body's depth, the bytes of residuals for each result, and the tail's columns."""
         head, tail = (side(end.width, end.element) if end else 0 for end in (self.head, self.tail))
-        out = self.body.out
-        residuals = sum(x.element.size for x in out.operands if isinstance(x, Tensor) and x.shape == out.frame.shape)
-        return head, sum(self._depths), residuals, tail
+        return head, sum(self._depths), sum(self.body.out.residuals), tail
 
     def traffic(self, config: FusedConfig) -> float:
         return in_lines(self._bytes, config.columns, self.body.width, self.body.element.size)

@@ -10,47 +10,43 @@ from types import SimpleNamespace
 from weldnn.kernels.common.call import Target, cdiv
 
 COSTS = SimpleNamespace(
-    launch=0.124,
-    megabyte=0.414,
-    cached_megabyte=0.365,
-    megabyte_in_turn=0.00598,
-    last_wave=1.73,
-    split_lines=0.145,
-    one_program=0.0056,
-    million_products=0.186,
-    older_instructions=10.4,
-    kilobyte_by_pointers=0.0153,
-    kilobyte_by_tma=0.00555,
+    megabyte=0.406,
+    last_wave=1.87,
+    split_lines=0.162,
+    million_products=0.209,
+    older_instructions=9.07,
+    kilobyte_by_pointers=0.0157,
+    kilobyte_by_tma=0.00666,
     narrow_loads=1,
-    tma_row=0.000792,
+    tma_row=0.000585,
     thousand_made=0.03,
     thousand_gathered=2.37,
-    thousand_results=0.0522,
-    thousand_residuals=0.0294,
-    spilled=0.00935,
-    wave=1.79,
-    persistent_wave=0.936,
-    step=0.0545,
-    late_operands=0.188,
-    tma=0.203,
-    merging=2.21,
-    thousand_merged=0.0852,
-    chain_products=0.505,
-    chain_kilobyte=0.00175,
-    chain_results=0.0103,
-    chain_wave=2.44,
-    chain_block=0.505,
-    chain_in_a_thread=0.00403,
-    chain_step=0.129,
-    separable_tap=0.0689,
-    separable_expanded_tap=0.0619,
-    separable_few_rows=0.807,
-    separable_products=0.232,
-    separable_wave=0.918,
-    separable_block=0.447,
-    pooled_products=0.696,
-    pooled_wave=1.7,
-    pooled_step=0.161,
+    thousand_results=0.0581,
+    thousand_residuals=0.0279,
+    spilled=0.0113,
+    wave=1.97,
+    persistent_wave=1.07,
+    step=0.0348,
+    late_operands=0.167,
+    tma=0.124,
+    merging=1.74,
+    thousand_merged=0.149,
+    chain_products=0.561,
+    chain_kilobyte=0.000516,
+    chain_results=0.00206,
+    chain_wave=3.82,
+    chain_block=0.614,
+    chain_in_a_thread=0.00256,
+    chain_step=0.0745,
+    separable_tap=0.0699,
+    separable_expanded_tap=0.0636,
+    separable_few_rows=0.8,
+    separable_products=0.202,
+    separable_wave=0.648,
+    separable_block=0.432,
+    pooled_products=0.683,
+    pooled_wave=1.67,
+    pooled_step=0.155,
 )
 
 
@@ -62,17 +58,13 @@ def in_waves(
     One program does those in turn. Several on an SM overlap, until a unit or memory is the limit.
     """
     each = cdiv(programs, target.sms)
-    alone = sum(busy) + latency + traffic / 1e6 / max(programs, target.sms) * target.sms * COSTS.megabyte_in_turn
     waves = max(1, each / together) + COSTS.last_wave * (-each % together) / together * (each > together)
-    time = at_memory_speed(traffic, target, waves * alone, *[each * time for time in busy])
-    return time * (1 + COSTS.one_program * (together == 1 < each))
+    return at_memory_speed(traffic, waves * (sum(busy) + latency), *[each * time for time in busy])
 
 
-def at_memory_speed(traffic: float, target: Target, *others: float) -> float:
+def at_memory_speed(traffic: float, *others: float) -> float:
     """A launch that moves these bytes, and has these other limits. Near a tie, it is slower than either."""
-    uncached = min(traffic / target.cache, 1)
-    moving = traffic / 1e6 * (uncached * COSTS.megabyte + (1 - uncached) * COSTS.cached_megabyte)
-    return COSTS.launch + sum([time**4 for time in (moving, *others)]) ** 0.25
+    return sum([time**4 for time in (traffic / 1e6 * COSTS.megabyte, *others)]) ** 0.25
 
 
 def in_lines(traffic: int, columns: int, width: int, size: int) -> float:

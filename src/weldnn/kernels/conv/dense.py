@@ -24,7 +24,7 @@ class Filters(NamedTuple):
     w: Tensor
     kilobytes: Size
     channels: Aligned
-    count: Size
+    number: Size
     depth: int
     """The channels, as the side of a tile."""
     ragged: bool
@@ -34,7 +34,7 @@ class Filters(NamedTuple):
 class Columns(NamedTuple):
     """A result's channels."""
 
-    count: Aligned
+    number: Aligned
     width: Aligned
     """With the padding that is stored."""
     block: int
@@ -63,7 +63,7 @@ def all_columns(problem: ConvProblem) -> Columns:
 def load_filters(filters: tl.tuple, first: int, c: tl.tensor) -> tl.tensor:
     """The channels from `first` on, down, by the filters `c`, across. Filters past the last repeat it."""
     k = first + tl.arange(0, filters.depth)[:, None]
-    pointers = filters.w + tl.minimum(c, filters.count - 1) * filters.channels + k
+    pointers = filters.w + tl.minimum(c, filters.number - 1) * filters.channels + k
     return tl.load(pointers, k < filters.channels, 0.0) if filters.ragged else tl.load(pointers)
 
 
@@ -73,7 +73,7 @@ def handed_on(
 ) -> tl.tensor:
     """Applies an epilogue, storing some rows, and gives the next layer's input, with zeros past the last channel."""
     x = pass_on(out, values, fetch(out, m, c, rows, c < of.width), m, c, stored, c < of.width)
-    return tl.where(c < of.count, x, tl.zeros_like(x)) if of.ragged else x
+    return tl.where(c < of.number, x, tl.zeros_like(x)) if of.ragged else x
 
 
 class FusedConfig(NamedTuple):

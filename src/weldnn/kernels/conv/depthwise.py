@@ -145,7 +145,7 @@ class Depthwise(Task[Config]):
         return list(dict.fromkeys(_ranked(programs, 2 * target.sms * 2 ** (n / 4))[0] for n in range(-16, 17)))
 
     def estimate(self, target: Target) -> float:
-        return at_memory_speed(traffic_of(self), target, 1.5 + self.flops / (1.1e5 * target.sms))
+        return at_memory_speed(traffic_of(self), 1.5 + self.flops / (1.1e5 * target.sms))
 
     def _runs(self) -> list[int]:
         window, output = self.window, (1, *self.window.output(self.x.shape[2:]))

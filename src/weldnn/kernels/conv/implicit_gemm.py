@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import triton
 import triton.language as tl
@@ -69,6 +70,10 @@ def conv(
 class Convolution(Task[ConvConfig]):
     problem: ConvProblem
 
+    @cached_property
+    def _extents(self) -> Extents:
+        return Extents.of(self.problem)
+
     @property
     def out(self) -> Epilogue:
         return self.problem.out
@@ -82,17 +87,16 @@ class Convolution(Task[ConvConfig]):
                 check_axes(window, operand.x.shape[2:])
 
     def configs(self, target: Target) -> Sequence[ConvConfig]:
-        return candidates(Extents.of(self.problem), target)
+        return candidates(self._extents, target)
 
     def untuned(self, target: Target) -> ConvConfig:
-        return untuned(Extents.of(self.problem), target)
+        return untuned(self._extents, target)
 
     def usual(self, target: Target) -> Sequence[ConvConfig]:
-        return usual(Extents.of(self.problem), target)
+        return usual(self._extents, target)
 
     def estimate(self, target: Target) -> float:
-        extents = Extents.of(self.problem)
-        return microseconds(extents, untuned(extents, target), target)
+        return microseconds(self._extents, self.untuned(target), target)
 
     def call(self, config: ConvConfig) -> Call:
         p = self.problem

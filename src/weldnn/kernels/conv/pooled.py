@@ -84,7 +84,7 @@ def conv_pool(
     pixel = k // source.channels % (BK // source.channels)  # In this order, Triton sees the runs that share a mask.
     n = tl.arange(0, 4 * columns.block)[None, :]
     tap = n // columns.block * down.step + k[:, None] // BK
-    which = tl.minimum(tl.program_id(1) * columns.block + n % columns.block, columns.count - 1)
+    which = tl.minimum(tl.program_id(1) * columns.block + n % columns.block, columns.number - 1)
     inside = (tap < down.taps) & (pixel[:, None] < across.taps)
     filters = tl.load(source.w + (which * down.taps + tap) * depth + k[:, None] % BK, inside, 0.0)
     wait(schedule)
@@ -109,7 +109,7 @@ def conv_pool(
             pixels = source.x + (picture * source.picture + y * down.pitch + first * source.channels + along)
             a = tl.load(pixels, here & (y.to(tl.uint32) < down.size), 0.0)
             shares = _quarters(dot(a, filters, no_sums(BM, 4 * columns.block, ELEMENT), ELEMENT))
-            sums = (shares[0],)
+            sums: tl.tuple = (shares[0],)
             for i in tl.static_range(LAG):
                 sums = sums + (pending[phase * LAG + i] + shares[i + 1],)
                 later = later + (sums[i],)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from weldnn.graph.elements import FP32, Element
 from weldnn.graph.window import Window
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
-from weldnn.kernels.common.tensor import Tensor, traffic_of
 from weldnn.kernels.conv import tma
 from weldnn.kernels.conv.costs import COSTS, in_lines, in_waves
 from weldnn.kernels.conv.problem import ConvConfig, ConvProblem
@@ -97,7 +96,6 @@ class Extents(NamedTuple):
     channels: tuple[int, ...]
     depths: tuple[int, ...]
     residuals: tuple[int, ...]
-    """The bytes in an element of each operand of the epilogue that is as large as the result."""
     scatters: bool
     sums: int
     """How many it keeps apart for each result."""
@@ -111,20 +109,10 @@ class Extents(NamedTuple):
     def of(cls, problem: ConvProblem) -> "Extents":
         out, sizes = problem.out, tma.sizes(problem) if tma.suits(problem) else ()
         windows, channels, depths = zip(*[(x.window, x.channels, x.depth) for x in problem.operands], strict=True)
-        residuals = [x.element.size for x in out.operands if isinstance(x, Tensor) and x.shape == out.frame.shape]
+        traffic = sum([x.nbytes for x in out.tensors] + [x.x.nbytes + x.w.nbytes for x in problem.operands])
         common = problem.pixels, problem.width, problem.groups, problem.element
-        return cls(
-            *common,
-            windows,
-            channels,
-            depths,
-            tuple(residuals),
-            out.scatters,
-            out.values,
-            traffic_of(problem),
-            bool(problem.before),
-            sizes,
-        )
+        of_epilogue = out.residuals, out.scatters, out.values
+        return cls(*common, windows, channels, depths, *of_epilogue, traffic, bool(problem.before), sizes)
 
 
 def _shared_bytes(element: Element, config: ConvConfig) -> int:

@@ -80,7 +80,7 @@ def separable(
             taps = taps + ((inside, tl.load(at + k, inside & (k < expansion.filters.channels), 0.0)),)
 
     total, across = no_sums(BM, results.block, ELEMENT), tl.arange(0, results.block)[None, :]
-    for block in range((columns.count + columns.block - 1) // columns.block):
+    for block in range((columns.number + columns.block - 1) // columns.block):
         c = block * columns.block + tl.arange(0, columns.block)[None, :]
         sums = tl.zeros((BM, columns.block), tl.float32)
         if expansion is not None:
