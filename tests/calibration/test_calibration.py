@@ -1,10 +1,14 @@
 """What calibration makes of a float model."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import weldnn
 from tests.calibration.models import Drawing, classifier, error, normal, rounded
+from tests.formats.onnx.models import parse
+from tests.pictures.models import noise
 from weldnn.calibration.statistics import Statistics
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.ops.conv import Conv
@@ -13,6 +17,7 @@ from weldnn.net import calibrating
 from weldnn.net.measuring import program_for
 from weldnn.passes import simplify
 from weldnn.passes.calibrated import float_products
+from weldnn.vision import Classifier
 
 X, SAMPLES = normal(1, 3, 8, 8), normal(16, 3, 8, 8, seed=2)
 
@@ -85,6 +90,48 @@ def test_an_engine_keeps_the_scales_for_any_shape(tmp_path):
     with pytest.raises(weldnn.InputError, match="'fp8' needs typical inputs"):
         weldnn.load(path, device="cpu", precision="fp8")
     assert rounded(load(path, SAMPLES * 3), X)["stem"][0] > 2 * rounded(net, X)["stem"][0]
+
+
+def test_a_saved_engine_of_the_first_release_with_scales_gives_its_answers():
+    """Never write the file again. It fails if a change to `simplify` or to `keys_of` renames what the scales know."""
+    with weldnn.load(Path(__file__).with_name("int8.weldnn"), device="cpu") as net:
+        assert list(rounded(net, X)) == [
+            "stem",
+            "pool",
+            "reduce",
+            "spatial",
+            "expand",
+            "depthwise",
+            "pointwise",
+            "join",
+        ]
+        assert list(in_floats(net, net._programs.graph(), X)) == ["stem", "depthwise", "dense"]
+        np.testing.assert_allclose(net.run(X)["y"][0, :4], [-1.5273, 0.7785, -1.7555, -1.707], atol=2e-4)
+
+
+def test_a_model_that_runs_in_stages_is_calibrated_on_each_way_that_it_took():
+    weights = ", ".join(map(str, normal(256).round(2)))
+    text = f"""g (float[n,16,4,4] x) => (float[n,16,4,4] y) <float[16,16,1,1] w = {{{weights}}}, float zero = {{0}}> {{
+        [first] a = Conv(x, w)  mean = ReduceMean<keepdims=0>(x)  bright = Greater(mean, zero)
+        y = If(bright) <
+            then_branch = t () => (float[n,16,4,4] b) {{ r = Relu(a)  [bright] b = Conv(r, w) }},
+            else_branch = e () => (float[n,16,4,4] c) {{ s = Tanh(a)  [dark] c = Conv(s, w) }}> }}"""
+    model, x = parse(text), normal(2, 16, 4, 4)
+    net, floats = load(model, [x + 1]), weldnn.load(model, device="cpu")
+    assert len(net._options.scales.layers) == 2 and len(load(model, [x + 1, x - 1])._options.scales.layers) == 3
+    assert 1e-3 < error(net.run(x + 1)["y"], floats.run(x + 1)["y"]) < 0.03
+
+
+def test_pictures_calibrate_a_pipeline(cpu_or_gpu, monkeypatch):
+    """On a GPU, the five fill two batches."""
+    monkeypatch.setattr("weldnn.pictures.calibrating._PIXELS", 3 * 64)
+    b, pictures = Drawing(), noise(5, 9, 11, 3)
+    x = b.unit("last", b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16), 16, 16)
+    graph = b.build({"y": b.flatten(b.global_pool(x))})
+    with Classifier(graph, device=cpu_or_gpu, precision="int8", calibration=pictures) as eight:
+        assert list(eight._net._options.scales.layers) == ["last|Conv|0"]
+        expected = Classifier(graph, device="cpu")(pictures[0]).scores
+        assert 0 < error(eight(pictures[0]).scores, expected) < 0.01
 
 
 def test_outputs_and_kept_layers_are_not_rounded():

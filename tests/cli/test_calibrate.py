@@ -1,11 +1,15 @@
 """`--calibrate`, in each command that has it."""
 
+import pickle
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import weldnn
 from tests.calibration.models import classifier, error, normal
+from tests.jobs.test_resume import interrupted
+from weldnn.jobs.run import run
 from weldnn.vision import Classifier, Preprocessing
 
 
@@ -38,6 +42,25 @@ def test_run_build_and_vision_find_the_same_scales(command, photos):
     settings = {"device": "cpu", "precision": "int8", "preprocessing": Preprocessing(mean=100, std=50)}
     with Classifier("m.weldnn", calibration="photos", **settings) as own:
         np.testing.assert_allclose([one.scores for one in own(photos)], scores(direct), atol=1e-4)
+
+
+def test_ray_workers_get_the_scales_that_were_found_once(command, photos, monkeypatch):
+    def in_one_worker(make, files, *_):
+        with pickle.loads(pickle.dumps(make))() as pipeline:
+            yield from run(pipeline, files)
+
+    monkeypatch.setattr("weldnn.cli.pictures.run_on_ray", in_one_worker)
+    line = "run m.weldnn photos --json -d cpu -p int8 --calibrate photos"
+    shared = command(f"{line} --ray")
+    assert shared.records == command(line).records and shared.err.count("calibrating on") == 1
+
+
+def test_a_job_does_not_resume_with_other_calibration_photos(command, photos):
+    line = "m.weldnn photos -p int8 --results all.jsonl --calibrate"
+    interrupted(lambda words, *more: command(f"run -d cpu {words}", *more), f"{line} photos", 2)
+    done = command(f"run -d cpu {line} photos/sub/0.png --resume")
+    assert done.status == 1 and "--calibrate with the checksum" in done.err
+    assert command(f"run -d cpu {line} photos --resume").status == 0
 
 
 def test_arrays_calibrate(command, photos):
