@@ -19,6 +19,7 @@ from weldnn.passes import simplify
 from weldnn.passes.calibrated import float_products
 from weldnn.vision import Classifier
 
+ROUNDED = ["stem", "pool", "reduce", "spatial", "expand", "depthwise", "pointwise", "join"]
 X, SAMPLES = normal(1, 3, 8, 8), normal(16, 3, 8, 8, seed=2)
 
 
@@ -46,7 +47,7 @@ def test_every_device_computes_the_same_rounded_graph(device, precision, least, 
 
 def test_a_tensor_is_rounded_once_and_what_moves_it_keeps_its_grid():
     grids = rounded(load(classifier()), X)
-    assert list(grids) == ["stem", "pool", "reduce", "spatial", "expand", "depthwise", "pointwise", "join"]
+    assert list(grids) == ROUNDED
     assert grids["stem"] == grids["pool"] and grids["expand"] == grids["pointwise"] == grids["join"]
     assert {name for name, (_, zero) in grids.items() if zero != -128} == {"reduce"}  # Its reader pads.
 
@@ -95,16 +96,7 @@ def test_an_engine_keeps_the_scales_for_any_shape(tmp_path):
 def test_a_saved_engine_of_the_first_release_with_scales_gives_its_answers():
     """Never write the file again. It fails if a change to `simplify` or to `keys_of` renames what the scales know."""
     with weldnn.load(Path(__file__).with_name("int8.weldnn"), device="cpu") as net:
-        assert list(rounded(net, X)) == [
-            "stem",
-            "pool",
-            "reduce",
-            "spatial",
-            "expand",
-            "depthwise",
-            "pointwise",
-            "join",
-        ]
+        assert list(rounded(net, X)) == ROUNDED
         assert list(in_floats(net, net._programs.graph(), X)) == ["stem", "depthwise", "dense"]
         np.testing.assert_allclose(net.run(X)["y"][0, :4], [-1.5273, 0.7785, -1.7555, -1.707], atol=2e-4)
 
@@ -188,6 +180,25 @@ def test_dense_layers_on_tokens_and_float16_models():
         net = load(graph := b.build({"y": y}), x)
         assert len(net._options.scales.layers) == 2 and net.run(x)["y"].dtype == dtype
         assert 1e-3 < error(net.run(x)["y"], exact(graph, x)) < 0.05
+
+
+def test_a_transposed_convolution(device):
+    b = Drawing()
+    x = b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16)
+    graph = b.build({"y": b.conv_transpose(x, b.weights(16, 8, 2, 2), stride=2)})
+    scales = load(graph)._options.scales
+    assert len(scales.layers) == 1
+    assert 1e-3 < error(load(graph, scales, device=device).run(X)["y"], exact(graph, X)) < 0.03
+
+
+def test_a_missing_gpu_is_warned_of_once(monkeypatch):
+    def no_gpu(index):
+        raise weldnn.DeviceError("there is no GPU")
+
+    monkeypatch.setattr("weldnn.runtime.gpu.Gpu.get", no_gpu)
+    with pytest.warns(RuntimeWarning, match="runs on the CPU") as warned:
+        load(classifier(), X, "fp8", device="auto")
+    assert len(warned) == 1
 
 
 def test_a_layer_that_overflows_stays_in_floats():

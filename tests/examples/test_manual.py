@@ -63,7 +63,9 @@ def files(tmp_path, monkeypatch):
     np.savez("z.npz", x=np.ones((2, 3, 224, 224)))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/engines.md", "docs/production.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/engines.md", "docs/production.md", "docs/quantisation.md"]
+)
 def test_python_examples(files, page):
     names = {}
     for block in blocks(page, "python"):
@@ -85,7 +87,7 @@ def test_picture_examples(files):
     assert names["mask"].shape == (48, 64) and len(names["best"].labels) == 3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/engines.md", "docs/command.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/engines.md", "docs/command.md", "docs/quantisation.md"])
 def test_command_examples(files, page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("weldnn ")]
     assert lines

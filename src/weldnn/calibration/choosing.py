@@ -1,6 +1,7 @@
 """From what was measured to scales."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from weldnn.calibration.grids import Group, gains_at, plain_grids, refined_grids
@@ -8,7 +9,7 @@ from weldnn.calibration.observing import input_of
 from weldnn.calibration.statistics import Statistics
 from weldnn.calibration.survey import Layer, Survey
 from weldnn.graph.core import Value
-from weldnn.graph.ops.conv import Conv
+from weldnn.graph.ops.conv import ConvTranspose
 from weldnn.graph.ops.fused import PRODUCTS
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.scales import Grid, Scales
@@ -129,7 +130,5 @@ def _shift(layer: Layer, gains: Array | None, x: Statistics, precision: str) -> 
     rounded, scale = rounded_weights(b, op, w, precision)
     error = b.known(w) - b.known(rounded).astype(FLOAT32) * b.known(scale)
     mean = x.mean if gains is None else x.mean * gains
-    if not isinstance(op, Conv):
-        return (mean @ error).astype(FLOAT32)
-    error = error.reshape(op.groups, len(error) // op.groups, error.shape[1], -1).sum(3)
-    return (error @ mean.reshape(op.groups, -1, 1)).ravel().astype(FLOAT32)
+    by_channel = layer.arranged(error).sum(3) / (math.prod(op.window.strides) if isinstance(op, ConvTranspose) else 1)
+    return (by_channel @ mean.reshape(len(by_channel), -1, 1)).ravel().astype(FLOAT32)

@@ -8,7 +8,6 @@ import numpy as np
 from weldnn.calibration.statistics import MOST_PLANES, Statistics
 from weldnn.calibration.survey import Layer
 from weldnn.graph.core import Value
-from weldnn.graph.ops.conv import Conv
 from weldnn.graph.scales import Grid
 from weldnn.graph.types import FLOAT32, Array
 from weldnn.passes.calibrated import LARGEST, moved, moved_gains
@@ -127,10 +126,9 @@ def _noise(group: Group, grids: Mapping[str, Grid]) -> float:
     """What rounding adds to the readers' results, as a share of their deviation if channels were independent."""
     step, shares = next(iter(grids.values())).scale, []
     for layer, x in group.readers.items():
-        groups = layer.node.op.groups if isinstance(layer.node.op, Conv) else 1
-        variance, found = x.variance.reshape(groups, 1, -1), gains_at(layer, grids)
+        (squares, peaks), found = layer.weights, gains_at(layer, grids)
+        variance = x.variance.reshape(len(squares), 1, -1)
         gains = np.ones_like(variance) if found is None else found.reshape(variance.shape)
-        squares, peaks = layer.weights
         noise = (squares * (step / gains) ** 2).sum() / 12
         if not layer.is_depthwise:
             taps = layer.node.inputs[1].type.size // peaks.size

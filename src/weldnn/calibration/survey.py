@@ -9,6 +9,7 @@ import numpy as np
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.fused import PRODUCTS
+from weldnn.graph.ops.quantize import Dequantize
 from weldnn.graph.types import FLOAT16, FLOAT32, Array
 from weldnn.passes.calibrated import keeps_channels, keys_of, moved
 
@@ -38,24 +39,30 @@ class Layer:
     @property
     def axis(self) -> int:
         """That of the input's channels."""
-        return 1 if isinstance(self.node.op, Conv) else self.x.rank - 1
+        return self.x.rank - 1 if isinstance(self.node.op, MatMul) else 1
 
     @property
     def is_depthwise(self) -> bool:
         return _is_depthwise(self.node)
 
+    def arranged(self, w: Array) -> Array:
+        """An array like its weights, as (groups, filters, channels, taps)."""
+        groups, w = getattr(self.node.op, "groups", 1), w if isinstance(self.node.op, Conv) else w.swapaxes(0, 1)
+        return w.reshape(groups, len(w) // groups, w.shape[1], -1)
+
     @functools.cached_property
     def weights(self) -> tuple[Array, Array]:
         """The sum of the taps' squares, and their largest magnitude, as (groups, filters, channels)."""
-        op, constant = self.node.op, self.node.inputs[1].constant
+        constant = self.node.inputs[1].constant
         assert constant
-        w = np.abs(constant.array, dtype=FLOAT32)
-        w = w.reshape(op.groups, len(w) // op.groups, w.shape[1], -1) if isinstance(op, Conv) else w.T[None, ..., None]
+        w = self.arranged(np.abs(constant.array, dtype=FLOAT32))
         return np.square(w).sum(3), w.max(3)
 
     @property
     def pads(self) -> bool:
-        return isinstance(op := self.node.op, Conv) and any(map(any, op.window.pads)) and not self.is_depthwise
+        if isinstance(op := self.node.op, Conv):
+            return any(map(any, op.window.pads)) and not self.is_depthwise
+        return isinstance(op, ConvTranspose)
 
 
 @dataclass(eq=False)
@@ -105,21 +112,23 @@ def _is_depthwise(node: Node) -> bool:
 
 def _obstacle(node: Node, sources: list[Value], batch: int, is_first: bool) -> str:
     op, (x, w, *_) = node.op, node.inputs
-    if isinstance(op, ConvTranspose):
-        return "a transposed convolution"
-    if not isinstance(op, Conv | MatMul):
+    if isinstance(op, ConvTranspose) and op.groups > 1:
+        return "a transposed convolution in groups gains no time"
+    if not isinstance(op, Conv | ConvTranspose | MatMul):
         return "attention and recurrent layers gain no time"
     if x.dtype not in (FLOAT32, FLOAT16):
         return f"it multiplies {x.dtype}"
     if not w.constant or x.constant or (isinstance(op, MatMul) and w.rank > 2):
         return "it has no constant weights"
-    if any(source.node and source is not source.node.outputs[0] for source in sources):
-        return "its input is a layer's second result"
+    if any(not source.rank or (source.node and source is not source.node.outputs[0]) for source in sources):
+        return "its input is made of a scalar, or of a layer's second result"
+    if w.constant.dequantized and all(source.node and source.node.op == Dequantize() for source in sources):
+        return "the file has quantised it already"
     if not math.isfinite(w.constant.peak):
         return "its weights are not finite"
     if _is_depthwise(node):
         return DEPTHWISE
-    channels, filters = w.shape[:2] if isinstance(op, MatMul) else (x.shape[1], w.shape[0])
+    channels, filters = (x.shape[1], w.shape[0]) if isinstance(op, Conv) else w.shape[:2]
     if channels < (_FEWEST_FROM_INPUT if is_first else _FEWEST_CHANNELS):
         return f"it gains no time on {channels} channels"
     if node.outputs[0].type.size < _FEWEST_ROWS * batch * filters and w.type.size < _FEWEST_WEIGHTS:

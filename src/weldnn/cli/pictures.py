@@ -13,8 +13,7 @@ from weldnn.cli import calibrating, display, picture_options
 from weldnn.cli.picture_results import Report
 from weldnn.cli.preprocessing import note_preprocessing, preprocessing_of
 from weldnn.cli.resuming import journalled, remaining, settings_of
-from weldnn.devices.opening import find_gpu
-from weldnn.errors import DeviceError, InputError
+from weldnn.errors import InputError
 from weldnn.files import remove_partials
 from weldnn.jobs.files import find, of_feeds, protect, without_copies
 from weldnn.jobs.live import Feed, is_live
@@ -67,7 +66,8 @@ def run_pictures(
         protect(files, results, [Path(one) for one in (path, weights, given.get("labels")) if one])
         if journal and resume:
             files = remaining(journal, files)
-        where = {"device": _device_here(settings["device"])} if on_ray else {}  # Once, for every worker.
+        # With Ray, it is done once for every worker, on a machine that may have no GPU.
+        where = {"device": "auto"} if on_ray and settings["device"].startswith("cuda") else {}
         settings["calibration"] = calibrating.scales_for(given.get("calibrate"), model, task, settings | where)
         # With Ray, this one only checks the arguments before any worker starts.
         here = settings | ({"device": "cpu", "tune": False} if on_ray else {})
@@ -147,13 +147,6 @@ def _until_stopped() -> Iterator[Callable[[], bool]]:
         yield stopping.is_set
     finally:
         stop()
-
-
-def _device_here(device: str) -> str:
-    """The machine that hands out a job may have no GPU."""
-    with contextlib.suppress(DeviceError):
-        return gpu.device if (gpu := find_gpu("cuda" if device == "auto" else device)) else "cpu"
-    return "cpu"
 
 
 def chosen(

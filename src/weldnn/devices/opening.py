@@ -53,6 +53,13 @@ def find_gpu(device: str) -> "Gpu | None":
         return None
 
 
+def quietly_chosen(device: str) -> str:
+    """What "auto" stands for, for work on the way to a network, whose loading warns of a missing GPU."""
+    with contextlib.suppress(DeviceError):
+        return "cuda" if device == "auto" and find_gpu("cuda") else device
+    return "cpu"
+
+
 def compiling_device(gpu: "Gpu", options: Options, workspace: "Workspace | None" = None) -> "CudaDevice":
     try:
         from weldnn.devices.cuda import CudaDevice

@@ -12,7 +12,7 @@ from weldnn.calibration.choosing import Choice
 from weldnn.calibration.observing import Observer
 from weldnn.calibration.probing import Prober
 from weldnn.devices.base import Device
-from weldnn.devices.opening import open_device
+from weldnn.devices.opening import open_device, quietly_chosen
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
@@ -40,7 +40,7 @@ class Named:
 
 def calibrate(graph: Graph, batches: Any, device: str, options: Options) -> Scales:
     """`batches` are inputs as `Net.run` takes them, or one such."""
-    where, floats = "cpu" if device == "interpret" else device, replace(options, scales=None)
+    where, floats = "cpu" if device == "interpret" else quietly_chosen(device), replace(options, scales=None)
     trials, stride = list[dict[str, Array]](), 1
     with _running(graph, where, floats, lambda inner: Observer(inner, options.keep_fp32)) as (observer, run):
         for index, (feeds, first) in enumerate(_feeds(graph, batches)):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from weldnn import formats
-from weldnn.devices.opening import find_gpu, open_device, start_opening
+from weldnn.devices.opening import find_gpu, open_device, quietly_chosen, start_opening
 from weldnn.engine.file import is_engine
 from weldnn.engine.saved import Engine
 from weldnn.errors import DeviceError, InputError
@@ -71,7 +71,7 @@ def calibrated(options: Options, graph: Graph, calibration: Any, device: str) ->
             f"precision {precision!r} needs typical inputs to find its scales: give calibration=. "
             "A file that is quantised already needs none, and runs as it is written in fp16 or fp32"
         )
-    if precision == "fp8" and (gpu := find_gpu(device)) and gpu.arch < _FIRST_FP8_ARCH:
+    if precision == "fp8" and (gpu := find_gpu(quietly_chosen(device))) and gpu.arch < _FIRST_FP8_ARCH:
         raise DeviceError(
             f"{gpu.name} has no fp8: that needs compute capability {_FIRST_FP8_ARCH / 10}, and it has {gpu.arch / 10}. "
             "Use int8"
@@ -101,8 +101,6 @@ def _from_graph(
         raise InputError(
             f"tune=True needs shapes=, since sizes are free in {', '.join(map(str, graph.specs.values()))}"
         )
-    if options.precision in EIGHT_BITS and device == "auto":  # So that a missing GPU is warned of once.
-        device = gpu.device if (gpu := find_gpu(device)) else "cpu"
     options = calibrated(options, graph, calibration, device)
     net = Net(graph, open_device(device, options), options)
     with _preparing(net) as programs:

@@ -11,7 +11,7 @@ import numpy as np
 
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op
-from weldnn.graph.ops.conv import Conv, MatMul
+from weldnn.graph.ops.conv import Conv, ConvTranspose, MatMul
 from weldnn.graph.ops.fused import PRODUCTS
 from weldnn.graph.ops.pool import MaxPool
 from weldnn.graph.ops.quantize import Dequantize, Quantize
@@ -93,8 +93,8 @@ def evened_weights(b: Tracer, op: Op, w: Value, gains: Array | None) -> Value:
 def rounded_weights(b: Tracer, op: Op, w: Value, precision: str) -> tuple[Value, Value]:
     """Float32 weights in 8 bits, and a scale for each output channel."""
     assert w.constant
-    peaks = w.constant.peaks(1 if isinstance(op, MatMul) else 0) / LARGEST[precision]
-    shape = (-1,) if isinstance(op, MatMul) else (-1, *[1] * (w.rank - 1))
+    axis = int(not isinstance(op, Conv))
+    peaks, shape = w.constant.peaks(axis) / LARGEST[precision], (-1, *[1] * (w.rank - 1 - axis))
     scale = b.constant(np.where(peaks >= np.finfo(FLOAT32).tiny, peaks, 1).reshape(shape), FLOAT32)
     return b.apply(Quantize(stored_type(precision)), w, scale, b.constant(0, FLOAT32)), scale
 
@@ -185,9 +185,9 @@ class _Quantizer:
     def _product(self, node: Node) -> Value | None:
         """A product that reads a stored tensor directly: in 8 bits, or else with the gains in its float weights."""
         b, op, result = self._b, node.op, node.outputs[0]
-        if not isinstance(op, Conv | MatMul) or not (x := self._stored.get(node.inputs[0])):
+        if not isinstance(op, Conv | ConvTranspose | MatMul) or not (x := self._stored.get(node.inputs[0])):
             return None
-        if not node.inputs[1].constant or (isinstance(op, MatMul) and x.grid.gains is not None):
+        if not node.inputs[1].constant or not (isinstance(op, Conv) or x.grid.gains is None):
             return None
         shift = self._scales.layers.get(self._keys[result])
         if shift is None and x.grid.gains is None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from weldnn.devices.opening import find_gpu
+from weldnn.devices.opening import find_gpu, quietly_chosen
 from weldnn.errors import InputError
 from weldnn.graph.builder import Builder
 from weldnn.graph.ops.preprocessing import COLUMNS, Prepare, Preprocessing
@@ -71,7 +71,7 @@ def inputs_of(pictures: Any, model: Model, settings: Preprocessing, device: str)
 class _Preparer:
     def __init__(self, model: Model, settings: Preprocessing, device: str) -> None:
         size: Any = model.size
-        b, gpu, settings = Builder(), find_gpu(device), replace(settings, size=size)
+        b, gpu, settings = Builder(), find_gpu(quietly_chosen(device)), replace(settings, size=size)
         op = Prepare(settings, model.channels, model.channels_last, model.input.dtype)
         graph = b.build({"input": b.apply(op, b.input(TABLE, (None, COLUMNS), INT64))})
         self.batch = max(1, min(32, _PIXELS // int(np.prod(model.size)))) if gpu else 1
