@@ -266,8 +266,7 @@ def test_pytorchs_own_kinds_of_tensor(gpu_net):
     lib = Torch()
     x, pinned = lib.put(frame()), lib.torch.zeros(RESULT).pin_memory()
     assert_mixed(fetch(lib, gpu_net.run(x.contiguous(memory_format=lib.torch.channels_last))), frame())
-    with pytest.raises(InputError, match="bfloat16 values on the GPU: convert them to float32"):
-        gpu_net.run(x.bfloat16())
+    assert_mixed(fetch(lib, gpu_net.run(x.bfloat16())), frame())
     assert_mixed(gpu_net.run(x.cpu().pin_memory()), frame())
     gpu_net.run(x, out={"z": pinned})
     assert_array_equal(pinned.numpy(), gpu_net.run(frame())["z"])

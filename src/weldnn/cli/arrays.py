@@ -4,6 +4,7 @@ import contextlib
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from weldnn.cli.options import GivenShapes, full_shapes
 from weldnn.errors import InputError
 from weldnn.files import check_targets, writing_results
 from weldnn.graph.core import Graph
-from weldnn.graph.types import Array, Shape, TensorSpec
+from weldnn.graph.types import Array, Shape, TensorSpec, is_bfloat16, is_float
 from weldnn.net import signature
 
 SUFFIXES = (".npy", ".npz")
@@ -45,8 +46,17 @@ def blaming(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from None
 
 
+def itemized(results: Mapping[str, Any]) -> dict[str, Array]:
+    """With a sequence's items as `name[0]`, `name[1]` and so on."""
+    arrays = {}
+    for name, y in results.items():
+        arrays |= {f"{name}[{index}]": item for index, item in enumerate(y)} if isinstance(y, list) else {name: y}
+    return arrays
+
+
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
-    """The file appears whole or not at all."""
+    """The file appears whole or not at all. Its format has no bfloat16, so that becomes float32."""
+    arrays = {name: x.astype(np.float32) if is_bfloat16(x.dtype) else x for name, x in arrays.items()}
     with writing_results(path) as partial, partial.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, *arrays.values(), allow_pickle=False)  # type: ignore[misc, arg-type]
@@ -89,5 +99,5 @@ def sample(graph: Graph, path: Path | None, given: GivenShapes | None) -> dict[s
 def _random(spec: TensorSpec, shape: Shape) -> Array:
     """Bytes are taken for pixels. Other integers may be indices, for which only zero is safe."""
     uniform = np.random.default_rng(0).random(shape, np.float32)
-    scale = 1 if spec.dtype.kind == "f" else 255 if spec.dtype == np.uint8 else 0
+    scale = 1 if is_float(spec.dtype) else 255 if spec.dtype == np.uint8 else 0
     return np.asarray(uniform * scale).astype(spec.dtype)

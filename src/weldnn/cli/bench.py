@@ -13,7 +13,7 @@ from weldnn.cli import arrays, calibrating, display, options
 from weldnn.cli import picture_options as pictures
 from weldnn.errors import InputError
 from weldnn.graph.options import EIGHT_BITS
-from weldnn.graph.types import Array
+from weldnn.graph.types import RUN, Array
 from weldnn.net import measuring, signature
 from weldnn.net.loading import read_model
 
@@ -78,7 +78,7 @@ def bench(
 
 def _measure(net: weldnn.Net, feeds: dict[str, Array], runs: int | None) -> dict[str, Any]:
     seconds = _latencies(net, feeds, runs)
-    specs = {spec.name: spec for spec in net.inputs}
+    specs = {spec.name: spec for spec in (*net.inputs, RUN)}
     count, batched = signature.pictures_apart(specs, {name: x.shape for name, x in feeds.items()}) or (1, [])
     if not count:
         raise InputError("a batch of 0 leaves nothing to time")

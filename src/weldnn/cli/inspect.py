@@ -15,7 +15,7 @@ from weldnn.graph.core import Graph
 from weldnn.graph.custom import HostLayer
 from weldnn.graph.options import Options
 from weldnn.graph.trace import DataDependentShape, specialize
-from weldnn.graph.types import TensorSpec
+from weldnn.graph.types import RUN, TensorSpec
 from weldnn.net import signature
 from weldnn.plan.plan import BufferKind, Plan
 from weldnn.stages.flow import Flow
@@ -138,7 +138,11 @@ def _report(graph: Graph, plans: list[Plan], launches: list[dict[str, Any]]) -> 
 
     return {
         **{
-            role: {name: {"dtype": str(value.dtype), "shape": value.shape} for name, value in values.items()}
+            role: {
+                name: {"dtype": str(value.dtype), "shape": value.shape}
+                for name, value in values.items()
+                if name != RUN.name
+            }
             for role, values in (("inputs", graph.inputs), ("outputs", graph.outputs))
         },
         "launches": launches,

@@ -86,6 +86,8 @@ def full_shapes(specs: Mapping[str, TensorSpec], given: GivenShapes | None) -> d
     named = {} if given is None else given
     if isinstance(named, dict):
         for spec in specs.values():
+            if spec.is_sequence:
+                raise InputError(f"input {spec.name!r} is a sequence, which only Python can give")
             if spec.declared is None and spec.name not in named and named.keys() <= specs.keys():
                 raise InputError(f"input {spec} has free sizes: give them with --shape")
     return signature.as_shapes(specs, named)[0]

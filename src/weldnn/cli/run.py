@@ -117,7 +117,10 @@ def _run_arrays(
     targets = arrays.destinations(inputs, output, sources) if output else [None] * len(inputs)
     failed = False
     with weldnn.load(model, weights, **loading) as net:
-        if targets[0] and targets[0].suffix.lower() == ".npy" and len(net.outputs) > 1:
+        is_npy = targets[0] and targets[0].suffix.lower() == ".npy"
+        if is_npy and len(net.outputs) == 1 and net.outputs[0].is_sequence:
+            raise InputError(f"{output} cannot hold the sequence {net.outputs[0].name}: write a .npz")
+        if is_npy and len(net.outputs) > 1:
             names = ", ".join(spec.name for spec in net.outputs)
             raise InputError(f"{output} can hold one of the outputs {names}: name it with --tensor, or write a .npz")
         for path, target in zip(inputs, targets, strict=True):
@@ -125,7 +128,7 @@ def _run_arrays(
             try:
                 feeds = arrays.read(path)
                 with arrays.blaming(path):
-                    results = net.run(feeds)
+                    results = arrays.itemized(net.run(feeds))
                 if target:
                     arrays.write(target, results)
             except (InputError, OSError, MemoryError) as error:

@@ -83,7 +83,9 @@ class Assembly:
 
     def finish(self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> p.Plan:
         def ports(tensors: Mapping[str, Tensor]) -> tuple[p.Port, ...]:
-            return tuple(p.Port(name, t.element.dtype, t.shape, self.buffer(t.storage)) for name, t in tensors.items())
+            return tuple(
+                p.Port(name, t.element.for_callers, t.shape, self.buffer(t.storage)) for name, t in tensors.items()
+            )
 
         inlets, outlets = ports(inputs), ports(outputs)
         buffers = tuple(p.Buffer(s.kind, s.nbytes, key=s.packing.key if s.packing else "") for s in self.storages)

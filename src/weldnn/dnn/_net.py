@@ -13,7 +13,7 @@ from weldnn.dnn._runner import Runner
 from weldnn.dnn._targets import check_backend, device_and_precision, on_chosen_gpu
 from weldnn.errors import InputError
 from weldnn.graph.core import suggestion
-from weldnn.graph.types import Array
+from weldnn.graph.types import Array, stated
 
 _TICKS_PER_SECOND = 1e9
 """What `cv2.getTickFrequency()` is on Linux."""
@@ -213,9 +213,8 @@ class Net(Partial):
     def _run(self, tensors: list[str]) -> list[Array]:
         self._catalog.settle()
         graph = self._catalog.graph
-        if len(self._feeds) < len(graph.inputs):
-            missing = next(name for name in graph.inputs if name not in self._feeds)
-            raise InputError(f"input {missing!r} is not set: call setInput before forward")
+        if missing := [name for name in stated(graph.specs) if name not in self._feeds]:
+            raise InputError(f"input {missing[0]!r} is not set: call setInput before forward")
         if self._runner is None or self._runner.graph is not graph:
             self._release()
             self._runner = Runner(graph, on_chosen_gpu(self._place[0]), self._place[1])

@@ -6,7 +6,7 @@ from weldnn.graph.core import Graph
 from weldnn.graph.types import Array, Shape, TensorSpec
 from weldnn.net import Net, load
 from weldnn.net.lru import Lru
-from weldnn.net.signature import declared_shapes, pictures_apart
+from weldnn.net.signature import declared_shapes, pictures_apart, refuse_sequences
 
 MOST_NETWORKS = 4
 
@@ -56,6 +56,7 @@ class Runner:
         self._network, self._device = network, network.device  # So "auto" warns at most once.
 
     def _load(self, outputs: tuple[str, ...], shapes: dict[str, Shape]) -> Net:
+        refuse_sequences(self.graph.select(outputs), "weldnn.dnn")
         try:  # Naming the shapes overrides those that an ONNX file declares, which OpenCV ignores too.
             return load(self.graph, device=self._device, precision=self._precision, outputs=outputs, shapes=shapes)
         except ModelError as error:

@@ -9,7 +9,7 @@ from weldnn.engine import names
 from weldnn.engine.file import Reader, Writer
 from weldnn.errors import ModelError
 from weldnn.graph.custom import HostLayer
-from weldnn.graph.types import DType
+from weldnn.graph.types import DType, dtype_named
 
 
 def encode(value: Any, writer: Writer) -> Any:
@@ -63,8 +63,6 @@ class Decoder:
 
 
 def _dtype(name: str) -> DType:
-    if name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  It teaches NumPy the name.
-    if (dtype := np.dtype(name)).hasobject:
+    if (dtype := dtype_named(name)).hasobject:
         raise ValueError("it holds an array of objects")
     return dtype

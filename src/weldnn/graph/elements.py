@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weldnn.graph.types import FP8, Array, DType, Unsupported
+from weldnn.graph.types import BFLOAT16, FP8, Array, DType, Unsupported, dtype_named, is_bfloat16
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,11 @@ class Element:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def for_callers(self) -> DType:
+        """The type of an input or a result that is stored so."""
+        return dtype_named(BFLOAT16) if self is BF16 else self.dtype
 
     @functools.cached_property
     def size(self) -> int:
@@ -80,6 +85,8 @@ I32, I64 = ELEMENTS["i32"], ELEMENTS["i64"]
 def element_of(dtype: DType) -> Element:
     if dtype.name == FP8:
         return Element("fp8", dtype, "fp8e4nv", 4)
+    if is_bfloat16(dtype):
+        return BF16
     for element in ELEMENTS.values():
         if element.dtype == dtype:
             return element

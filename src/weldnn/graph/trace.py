@@ -18,6 +18,7 @@ from weldnn.graph.counts import Size
 from weldnn.graph.op import Composite, Op, Primitive, as_tuple
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.quantize import Dequantize
+from weldnn.graph.ops.sequence import TensorList, as_tensors, item_specs
 from weldnn.graph.ops.shape import Concat, Pad, Reshape, View
 from weldnn.graph.types import Array, Shape, TensorSpec, TensorType, Unsupported, require, require_rank
 
@@ -160,8 +161,12 @@ class Copy(dict[Value | None, Value]):
         """Starts with the graph's inputs, at these shapes or else their own."""
         self.tracer = tracer
         for name, value in graph.inputs.items():
-            self[value] = tracer.typed_input(graph.specs[name], shapes[name] if shapes else value.shape)
-            self[value].inherit(value)
+            if (spec := graph.specs[name]).is_sequence and shapes:
+                items = [tracer.typed_input(item, shapes[item.name]) for item in item_specs(spec, shapes)]
+                self[value] = TensorList(tracer, items)
+            else:
+                self[value] = tracer.typed_input(spec, shapes[name] if shapes else value.shape)
+                self[value].inherit(value)
 
     def __missing__(self, value: Value | None) -> Value | None:
         if value is None:
@@ -182,16 +187,10 @@ class Copy(dict[Value | None, Value]):
                 copy.inherit(original)
 
     def finish(self, graph: Graph) -> Graph:
-        outputs = {name: self[value] for name, value in graph.outputs.items()}
-        check_outputs(outputs)
+        outputs = as_tensors({name: self[value] for name, value in graph.outputs.items()}, graph.output_specs)
         tensors = {name: self[value] for name, value in graph.tensors.items() if value in self}
-        return replace(self.tracer.build(outputs, graph.metadata), tensors=tensors).pruned()
-
-
-def check_outputs(outputs: Mapping[str, Value]) -> None:
-    for name, value in outputs.items():
-        if value.dtype == object:
-            raise ModelError(f"output {name!r} is a sequence, and only tensors can be given")
+        built = replace(self.tracer._graph, outputs=outputs, tensors=tensors, metadata=dict(graph.metadata))
+        return built.pruned()  # Not `build`: empty sequences leave no output.
 
 
 class _Sizeless(Value):
@@ -236,6 +235,7 @@ class _Recorder(Tracer):
         inputs = [x and self._disguised(x, bool(x.constant)) for x in given]
         results = self.apply_many(node.op, inputs, len(node.outputs))[: len(node.outputs)]
         require(len(results) == len(node.outputs) and None not in results, "an output is missing")
+        require(TensorList not in map(type, results), "a sequence is no step's result")
         made = [value for _, _, outputs in self._steps for value in outputs]
         used = dict.fromkeys([*(value for _, operands, _ in self._steps for value in operands), *results])
         others = {*inputs, *made}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,8 @@ FreeShape = tuple[int | str | None, ...]
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
 INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
-FP8 = "float8_e4m3fn"
-"""By its name in ml_dtypes, which only a model that uses it imports."""
+FP8, BFLOAT16 = "float8_e4m3fn", "bfloat16"
+"""By their names in ml_dtypes, which only a model that uses them imports. Arithmetic takes neither."""
 
 HALF_TINY, HALF_MAX = 2.0**-14, 65504.0
 """The range in which float16 has all its digits."""
@@ -34,6 +34,21 @@ class Unsupported(ValueError):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def dtype_named(name: str) -> DType:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  It teaches NumPy the name.
+    return np.dtype(name)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.name == BFLOAT16
+
+
+def is_float(dtype: DType) -> bool:
+    """For what callers give and get, which may be bfloat16."""
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def real(value: Any, what: str) -> float:
@@ -128,11 +143,24 @@ class TensorSpec:
     shape: FreeShape | None
     declared: Shape | None = None
     """The concrete shape that the model's file suggests, where it has one."""
+    is_sequence: bool = False
+    """Whether it is a list of tensors of this type, which may have any shapes."""
 
     def __post_init__(self) -> None:
         if self.declared is None and self.shape is not None and all(isinstance(n, int) for n in self.shape):
             object.__setattr__(self, "declared", self.shape)
 
     def __str__(self) -> str:
+        if self.is_sequence:
+            return f"{self.name}: list of {self.dtype}"
         sizes = "..." if self.shape is None else ",".join("?" if n is None else str(n) for n in self.shape)
         return f"{self.name}: {self.dtype}[{sizes}]"
+
+
+RUN = TensorSpec(":run", INT64, (1, 1))
+"""The hidden input of a model that draws random numbers: how many runs came before. `Net` counts, and else it is 0."""
+
+
+def stated(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    """The inputs that a caller gives."""
+    return {name: spec for name, spec in specs.items() if name != RUN.name}

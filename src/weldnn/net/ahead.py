@@ -29,6 +29,7 @@ def compile_ahead(net: Net, shapes: Mapping[str, Shape]) -> None:
 
 def nearby(graph: Graph, shapes: Mapping[str, Shape]) -> Iterator[Graph]:
     """The concrete graph for these shapes, and then for others round them that the model can take."""
+    shapes = {name: shapes.get(name, spec.declared or ()) for name, spec in graph.specs.items()}  # A hidden one too.
     free: dict[Hashable, int] = {}
     keys: dict[tuple[str, int], Hashable] = {}
     for name, shape in shapes.items():

@@ -77,6 +77,8 @@ def _feeds(graph: Graph, batches: Any) -> Iterator[tuple[dict[str, Array], dict[
     """Each run's inputs, and those of its first picture."""
     if isinstance(batches, str | bytes) or not np.iterable(batches):
         raise InputError(f"calibration takes input arrays, not {type(batches).__name__}; weldnn.vision takes pictures")
+    if any(spec.is_sequence for spec in graph.specs.values()):
+        raise InputError("a model that takes a sequence cannot be calibrated")
     given: Iterable[Any] = [batches] if isinstance(batches, Mapping) or hasattr(batches, "shape") else batches
 
     @functools.cache

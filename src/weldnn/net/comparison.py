@@ -13,7 +13,7 @@ from weldnn.graph.op import Op
 from weldnn.graph.ops.shape import Reshape, View
 from weldnn.graph.options import Options
 from weldnn.graph.trace import DataDependentShape, specialize
-from weldnn.graph.types import FLOAT16, FLOAT64, Array
+from weldnn.graph.types import FLOAT16, FLOAT64, Array, is_bfloat16, is_float
 from weldnn.net import ties
 from weldnn.passes import for_kernels, simplify
 from weldnn.passes.calibrated import keys_of
@@ -38,6 +38,8 @@ class Difference:
 
     @classmethod
     def of(cls, actual: Array, expected: Array, misordered: bool = False) -> "Difference":
+        if is_bfloat16(expected.dtype):
+            actual, expected = actual.astype(FLOAT64), expected.astype(FLOAT64)
         finite = np.isfinite(actual) & np.isfinite(expected)
         largest = float(np.abs(expected[np.isfinite(expected)].astype(FLOAT64)).max(initial=0))
         if expected.dtype.kind != "f":
@@ -79,7 +81,8 @@ def compare(
 ) -> Report:
     graph = _concrete(model, feeds)
     if tolerance is None:
-        has_halves = any(value.dtype == FLOAT16 for node in graph.nodes for value in node.outputs)
+        types = {value.dtype for node in graph.nodes for value in node.outputs}
+        has_halves = FLOAT16 in types or any(map(is_bfloat16, types))
         tolerance = max(TOLERANCES[options.precision], TOLERANCES["fp16"] * has_halves)
     outputs = _Trial(graph, feeds, tolerance)
     report = Report(open_device(device, options).name, tolerance, {})
@@ -111,7 +114,7 @@ class _Trial:
     def run(self, device: str, options: Options) -> dict[str, Difference]:
         results = self._results(self._graph, device, options)
         found = {name: Difference.of(results[name], expected) for name, expected in self._expected.items()}
-        if not self._choices or all(found[n].within(self._tolerance * (results[n].dtype.kind == "f")) for n in found):
+        if not self._choices or all(found[n].within(self._tolerance * is_float(results[n].dtype)) for n in found):
             return found
         seen = _by_value(self._graph, results)
         if not seen.keys() >= set(self._choices.values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from weldnn.engine.saved import Engine, save
 from weldnn.errors import InputError
 from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
-from weldnn.graph.types import Array, TensorSpec
+from weldnn.graph.types import RUN, Array, TensorSpec, stated
 from weldnn.net import signature
 from weldnn.net.programs import Programs
 from weldnn.net.turns import Turns
@@ -40,13 +41,16 @@ class Net:
         self.device: str = device.name
         """Where it really runs."""
         self.precision = options.precision
-        self.inputs: list[TensorSpec] = list(model.specs.values())
+        self.inputs: list[TensorSpec] = list(stated(model.specs).values())
         self.metadata: dict[str, str] = dict(model.metadata)
         self._specs, self._turns = model.specs, Turns()
         if isinstance(model, Engine):  # Its graph may never be needed.
             self.outputs, self._output_names = model.outputs, [spec.name for spec in model.outputs]
         else:
             self._output_names = list(model.outputs)
+        given = model.outputs if isinstance(model, Engine) else map(model.output_specs.get, model.outputs)
+        self._sequences = [spec.name for spec in given if spec and spec.is_sequence]
+        self._runs = itertools.count() if RUN.name in model.specs else None
         graph = (lambda: model.graph) if isinstance(model, Engine) else lambda: model
         self._options, self._programs = options, Programs(graph, device, self._turns)
         self._on_gpu = self.device.startswith("cuda")
@@ -60,27 +64,23 @@ class Net:
     def run(self, inputs: Inputs, *, out: Any = None, stream: Any = None) -> dict[str, Any]:
         """Takes an array, or a dict of them by input name. The results are the caller's, in the order of `outputs`.
 
-        Host arrays give NumPy arrays. If any input is a DLPack array on the GPU, so are the results.
+        Host arrays give NumPy arrays. If any input is a DLPack array on the GPU, so are the results. A sequence is a
+        list of arrays.
 
         Args:
             out: A buffer for the result, or a dict of them by output name, on the host or the GPU.
             stream: A CUDA stream. The run comes after what is queued on it and before what follows, and the call does
                 not wait for results that stay on the GPU. Without it, the results are complete on return.
         """
-        feeds = signature.as_feeds(self._specs, inputs, self._on_gpu)
-        if out is not None or stream is not None or any(type(x) is not np.ndarray for x in feeds.values()):
-            return self._start(feeds, out, stream)()
-        shapes = tuple([array.shape for array in feeds.values()])
-        if shapes != self._checked:
-            if apart := signature.pictures_apart(self._specs, dict(zip(feeds, shapes, strict=True))):
-                return self._run_apart(feeds, *apart)
-            self._checked = shapes
-        with self._turns.running:
-            if not self._on_gpu:
-                return self._programs.run(feeds)
-            if not (entry := self._programs.find(feeds)).stage and entry.program:
-                return entry.program.run(feeds)
-        return self._start(feeds)()
+        feeds = self._feeds(inputs)
+        if (
+            out is None
+            and stream is None
+            and not self._sequences
+            and all(type(x) is np.ndarray for x in feeds.values())
+        ):
+            return self._run(feeds)
+        return self._start(feeds, out, stream)()
 
     def map(self, batches: Iterable[Inputs]) -> Iterator[dict[str, Any]]:
         """What `run` gives for each batch, in order. On a GPU, copies and transfers overlap the computing.
@@ -92,8 +92,7 @@ class Net:
             raise InputError(f"map takes an iterable of batches, not {type(batches).__name__}")
         if not self._on_gpu:
             return (self.run(batch) for batch in batches)
-        feeds = (signature.as_feeds(self._specs, batch, deferring=True) for batch in batches)
-        return overlapped(self._start(one, read_now=True) for one in feeds)
+        return overlapped(self._start(self._feeds(batch), read_now=True) for batch in batches)
 
     def profile(self, inputs: Inputs) -> Timings:
         """For each step in order: the names of the layers that it computes, and its seconds when run alone."""
@@ -151,16 +150,47 @@ class Net:
                 self._queue = RunQueue(self._specs, self._programs)
             return self._queue
 
+    def _feeds(self, inputs: Inputs) -> dict[str, Any]:
+        feeds = signature.as_feeds(self._specs, inputs, self._on_gpu)
+        if self._runs:  # Pictures that run apart are a run each.
+            shapes = {name: tuple(x.shape) for name, x in feeds.items() if hasattr(x, "shape")}
+            count, _ = signature.pictures_apart(self._specs, shapes) or (1, [])
+            feeds[RUN.name] = np.fromiter(self._runs, RUN.dtype, count).reshape(count, 1)
+        return feeds
+
+    def _run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        shapes = tuple([array.shape for array in feeds.values()])
+        if shapes != self._checked:
+            if apart := signature.pictures_apart(self._specs, dict(zip(feeds, shapes, strict=True))):
+                return self._run_apart(feeds, *apart)
+            self._checked = shapes
+        with self._turns.running:
+            if not self._on_gpu:
+                return self._programs.run(feeds)
+            if not (entry := self._programs.find(feeds)).stage and entry.program:
+                return entry.program.run(feeds)
+        return self._begin(feeds, {})()
+
     def _start(
         self, feeds: dict[str, Any], out: Any = None, stream: Any = None, read_now: bool = False
     ) -> Callable[[], dict[str, Any]]:
         """Begins a run, and gives the function that finishes it."""
         out = {} if out is None else signature.as_out(self._output_names, out)
         handle = None if stream is None else signature.as_stream(stream)
+        if not self._sequences:
+            return self._begin(feeds, out, handle, read_now)
+        for name in out.keys() & self._sequences:
+            raise InputError(f"out: output {name!r} is a sequence, which takes no buffer")
+        finish = self._begin(feeds, out, handle, read_now)
+        return lambda: signature.as_results(self.outputs, finish())
+
+    def _begin(
+        self, feeds: dict[str, Any], out: dict[str, Any], stream: int | None = None, read_now: bool = False
+    ) -> Callable[[], dict[str, Any]]:
         if self._on_gpu:
-            return (self._queue or self._open_queue()).start(feeds, out, handle, read_now)
+            return (self._queue or self._open_queue()).start(feeds, out, stream, read_now)
         buffers = {name: signature.host_buffer(name, buffer) for name, buffer in out.items()}
-        results = self.run(feeds)
+        results = self._run(feeds)
         signature.check_out(buffers, results)
         for name, buffer in buffers.items():
             buffer[...] = results[name]
@@ -169,7 +199,7 @@ class Net:
     def _run_apart(self, feeds: dict[str, Array], count: int, batched: list[str]) -> dict[str, Array]:
         if count == 0:  # One blank picture shows the results' shapes.
             feeds = feeds | {name: np.zeros((1, *feeds[name].shape[1:]), feeds[name].dtype) for name in batched}
-        runs = [self.run(feeds | {name: feeds[name][i : i + 1] for name in batched}) for i in range(count or 1)]
+        runs = [self._run(feeds | {name: feeds[name][i : i + 1] for name in batched}) for i in range(count or 1)]
         for run in runs:
             for name, array in run.items():
                 signature.check_stacking(name, array.shape, runs[0][name].shape)

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from weldnn.devices.host import HostProgram
 from weldnn.errors import InputError, ModelError
 from weldnn.graph.builder import Builder
-from weldnn.graph.types import FLOAT64, Shape, TensorSpec
+from weldnn.graph.types import FLOAT64, Shape, TensorSpec, is_float
 from weldnn.net import signature
 from weldnn.net.lru import Lru
 from weldnn.net.programs import Entry, Programs, stack_on_host
@@ -48,7 +48,9 @@ class RunQueue:
                 raise InputError("the stream is being captured into a CUDA graph, which a run cannot join")
             on_gpu = any(not isinstance(x, np.ndarray | OwnArray) for x in given.values())
             read_now = read_now and on_gpu
-            feeds = {name: self._feed(self._specs[name], x, work, read_now) for name, x in given.items()}
+            feeds = {
+                name: self._feed(signature.spec_of(self._specs, name), x, work, read_now) for name, x in given.items()
+            }
             targets = {name: self._target(name, buffer, work) for name, buffer in out.items()}
             if (shapes := [x.shape for x in feeds.values()]) != self._checked:
                 if apart := signature.pictures_apart(self._specs, dict(zip(feeds, shapes, strict=True))):
@@ -87,7 +89,7 @@ class RunQueue:
     def _converted(self, spec: TensorSpec, array: GpuArray, order: Shape, work: int, read_now: bool) -> GpuArray:
         """The array in the declared type and order of axes, by a kernel of its own."""
         refusal = f"input {spec.name!r} holds {array.dtype} values on the GPU: convert them to {spec.dtype} first"
-        allowed = array.dtype.kind != "c" if spec.dtype.kind == "f" else np.can_cast(array.dtype, spec.dtype)
+        allowed = array.dtype.kind != "c" if is_float(spec.dtype) else np.can_cast(array.dtype, spec.dtype)
         if not allowed or array.dtype == FLOAT64:
             raise InputError(refusal)
         key = array.dtype, spec.dtype, order

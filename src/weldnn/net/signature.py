@@ -11,8 +11,9 @@ from weldnn.errors import InputError, ModelError
 from weldnn.graph.core import Graph, suggestion
 from weldnn.graph.ops.conv import MatMul
 from weldnn.graph.ops.reduce import AlongAxes
+from weldnn.graph.ops.sequence import ITEM, STACKED, item_specs
 from weldnn.graph.trace import DataDependentShape, specialize
-from weldnn.graph.types import FLOAT32, Array, Shape, TensorSpec, TensorType
+from weldnn.graph.types import FLOAT32, RUN, Array, Shape, TensorSpec, TensorType, is_float, stated
 
 Shapes = dict[str, Shape]
 ShapesArgument = Sequence[int] | Mapping[str, Sequence[int]] | Sequence[Sequence[int] | Mapping[str, Sequence[int]]]
@@ -28,25 +29,33 @@ def is_on_gpu(given: Any) -> bool:
 
 def _by_name(specs: Mapping[str, TensorSpec], given: Any, what: str) -> Mapping[str, Any]:
     if not isinstance(given, Mapping):
-        if len(specs) != 1:
-            raise InputError(f"the model has inputs {list(specs)}: give a dict with {what} for each")
-        return dict.fromkeys(specs, given)
+        if len(known := stated(specs) if RUN.name in specs else specs) != 1:
+            raise InputError(f"the model has inputs {list(known)}: give a dict with {what} for each")
+        return dict.fromkeys(known, given)
     for name in given:
         if name not in specs:
-            raise InputError(f"the model has no input {name!r}, only {list(specs)}{suggestion(name, specs)}")
+            raise InputError(f"the model has no input {name!r}, only {list(stated(specs))}{suggestion(name, specs)}")
     return given
 
 
 def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any, deferring: bool = False) -> dict[str, Any]:
     """The caller's inputs as host arrays of the declared types, in the model's order.
 
-    With `deferring`, GPU arrays are left as they are.
+    With `deferring`, GPU arrays are left as they are. A sequence gives its items, and then under its own name an empty
+    array of its length, so that the shapes alone tell one plan from another.
     """
     given, feeds = _by_name(specs, inputs, "an array"), {}
     for name, spec in specs.items():
-        if name not in given:
+        if name not in given and name != RUN.name:
             raise InputError(f"input {spec} is missing")
-        array = given[name]
+        array = given.get(name, [[0]])
+        if spec.is_sequence:
+            if not isinstance(array, list | tuple):
+                raise InputError(f"input {name!r} is a sequence: give a list of arrays, not {type(array).__name__}")
+            items = {f"{name}{ITEM}{index}": item for index, item in enumerate(array)}
+            feeds |= as_feeds({item.name: item for item in item_specs(spec, items)}, items, deferring)
+            feeds[name] = np.empty((len(items), 0), spec.dtype)
+            continue
         if type(array) is not np.ndarray and is_on_gpu(array):
             if not deferring:
                 raise InputError(f"input {name!r} is on a GPU, but a host array is needed here")
@@ -61,12 +70,45 @@ def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any, deferring: bool = Fal
 
 
 def _convert(array: Array, spec: TensorSpec) -> Array:
-    if array.dtype.kind in ("fiub" if spec.dtype.kind == "f" else "iub"):
+    if array.dtype.kind in "iub" or (is_float(array.dtype) and is_float(spec.dtype)):
         with np.errstate(over="ignore"):
             converted = array.astype(spec.dtype)
-        if spec.dtype.kind == "f" or np.array_equal(converted, array):
+        if is_float(spec.dtype) or np.array_equal(converted, array):
             return converted
     raise InputError(f"input {spec.name!r} holds {array.dtype} values, which are not {spec.dtype}")
+
+
+def spec_of(specs: Mapping[str, TensorSpec], name: str) -> TensorSpec:
+    """Of a feed, which may be a sequence's item."""
+    return specs.get(name) or replace(specs[name.rpartition(ITEM)[0]], name=name, is_sequence=False)
+
+
+def refuse_sequences(graph: Graph, user: str) -> None:
+    for spec in *graph.specs.values(), *map(graph.output_specs.get, graph.outputs):
+        if spec and spec.is_sequence:
+            raise ModelError(f"{user} takes only tensors, and {spec.name!r} is a sequence")
+
+
+def as_results(specs: Iterable[TensorSpec], tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """With each sequence's items in a list."""
+    results = {}
+    for spec in specs:
+        start = spec.name + ITEM
+        if not spec.is_sequence:
+            results[spec.name] = tensors[spec.name]
+        elif (stacked := tensors.get(start + STACKED)) is None:
+            results[spec.name] = [item for name, item in tensors.items() if name.startswith(start)]
+        else:
+            results[spec.name] = [_row(stacked, index) for index in range(stacked.shape[0])]
+    return results
+
+
+def _row(array: Any, index: int) -> Any:
+    if isinstance(array, np.ndarray):
+        return array[index, ...]
+    from weldnn.runtime.arrays import rows
+
+    return replace(rows(array, index, 1), shape=array.shape[1:])
 
 
 def as_out(names: Sequence[str], out: Any) -> dict[str, Any]:
@@ -102,7 +144,7 @@ def check_out(buffers: Mapping[str, Any], results: Mapping[str, Any]) -> None:
 
 
 def check_stacking(name: str, shape: Shape, stacked: Shape) -> None:
-    if shape != (1, *stacked[1:]):
+    if shape != (1, *stacked[1:]) or ITEM in name:
         raise InputError(
             f"the model is fixed at batch 1 and its output {name!r} of shape {shape} "
             "cannot be stacked, so run the pictures one at a time"
@@ -131,7 +173,7 @@ def pictures_apart(specs: Mapping[str, TensorSpec], shapes: Shapes) -> tuple[int
     """Checks the shapes. If they hold a batch for a model fixed at one picture: its size, and the inputs with it."""
     batched = []
     for name, shape in shapes.items():
-        spec = specs[name]
+        spec = spec_of(specs, name)
         if fits(spec, shape):
             continue
         if not (len(shape) > 1 and spec.shape and spec.shape[0] == 1 and fits(spec, (1, *shape[1:]))):
@@ -165,6 +207,8 @@ def as_shapes(specs: Mapping[str, TensorSpec], argument: Any) -> list[Shapes]:
     for entry in [argument] if alone else argument:
         given, shapes = _by_name(specs, entry, "a shape"), {}
         for name, spec in specs.items():
+            if spec.is_sequence:
+                raise InputError(f"shapes: input {name!r} is a sequence, which is planned for at its first run")
             shape: Any = given.get(name, spec.declared)
             if not np.iterable(shape) or not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
                 raise InputError(f"shapes: input {spec} needs a shape of whole numbers, not {shape!r}")
@@ -175,9 +219,9 @@ def as_shapes(specs: Mapping[str, TensorSpec], argument: Any) -> list[Shapes]:
     return sets
 
 
-def _output_types(graph: Graph, shapes: Shapes) -> list[TensorType] | None:
+def _output_types(graph: Graph, shapes: Shapes) -> dict[str, TensorType] | None:
     try:
-        return [value.type for value in specialize(graph, shapes).outputs.values()]
+        return {name: value.type for name, value in specialize(graph, shapes).outputs.items()}
     except (ModelError, DataDependentShape):
         return None
 
@@ -220,19 +264,23 @@ def admit_shapes(graph: Graph, shapes: Shapes) -> tuple[Graph, Shapes]:
         if spec.shape is not None and not fits(spec, shapes[name]):
             sizes = zip(spec.shape, shapes[name], strict=True)
             specs[name] = replace(spec, shape=tuple(None if isinstance(n, int) and n != m else n for n, m in sizes))
-    return (graph if specs == graph.specs else replace(graph, specs=specs, output_specs={})), shapes
+    return (graph if specs == graph.specs else replace(without_output_shapes(graph), specs=specs)), shapes
+
+
+def without_output_shapes(graph: Graph) -> Graph:
+    return replace(graph, output_specs={name: spec for name, spec in graph.output_specs.items() if spec.is_sequence})
 
 
 def output_specs(graph: Graph) -> list[TensorSpec]:
     """What the model states, or else what its shapes show: a size that changes with the free ones is free."""
-    stated = [graph.output_specs.get(name) for name in graph.outputs]
-    if all(spec and spec.shape is not None for spec in stated):
-        return list(filter(None, stated))
+    given = [graph.output_specs.get(name) for name in graph.outputs]
+    if all(spec and (spec.shape is not None or spec.is_sequence) for spec in given):
+        return list(filter(None, given))
     distinct = {str(shapes): shapes for shapes in sample_shapes(graph.specs)}.values()
     samples = list(filter(None, (_output_types(graph, shapes) for shapes in distinct)))
     specs = []
-    for index, (name, spec) in enumerate(zip(graph.outputs, stated, strict=True)):
-        types = [sample[index] for sample in samples]
+    for name, spec in zip(graph.outputs, given, strict=True):
+        types = [sample[name] for sample in samples if name in sample]
         if not types or len({t.rank for t in types}) > 1:
             specs.append(spec or TensorSpec(name, types[0].dtype if types else FLOAT32, None))
         else:

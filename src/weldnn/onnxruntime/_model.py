@@ -11,7 +11,7 @@ from weldnn.formats.onnx.protos import parse, text
 from weldnn.formats.onnx.tensors import tensor_spec
 from weldnn.formats.source import Source
 from weldnn.graph.core import Graph
-from weldnn.graph.types import TensorSpec
+from weldnn.graph.types import TensorSpec, stated
 from weldnn.net import signature
 from weldnn.onnxruntime._errors import error, raising, state
 from weldnn.onnxruntime._values import type_name
@@ -28,7 +28,8 @@ class NodeArg:
 
     @classmethod
     def of(cls, spec: TensorSpec) -> "NodeArg":
-        return cls(spec.name, type_name(spec.dtype), list(spec.shape or ()))
+        kind = f"seq({type_name(spec.dtype)})" if spec.is_sequence else type_name(spec.dtype)
+        return cls(spec.name, kind, list(spec.shape or ()))
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Model:
         self.source = replace(source, data=proto.SerializeToString()) if sizes else source
         with raising(*REFUSED):
             self.graph = onnx.read(self.source)
+        self.inputs = stated(self.graph.specs)
         weights = {tensor.name for tensor in graph.initializer} if proto.ir_version >= 4 else ()
         self.overridable = {text(info.name): tensor_spec(info) for info in graph.input if info.name in weights}
         """The initializers that are inputs too."""
@@ -85,7 +87,7 @@ class Model:
         specs = signature.output_specs(self.graph)
         if all(spec.declared is not None for spec in specs) or signature.declared_shapes(self.graph.specs) is None:
             return specs
-        found = signature.output_specs(replace(self.graph, output_specs={}))
+        found = signature.output_specs(signature.without_output_shapes(self.graph))
         return [stated if exact.declared is None else exact for stated, exact in zip(specs, found, strict=True)]
 
     def check_outputs(self, names: Collection[str]) -> None:

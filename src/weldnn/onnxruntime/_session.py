@@ -1,11 +1,13 @@
 """`InferenceSession`."""
 
+import copy
 import json
 import os
 import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,10 @@ from weldnn.onnxruntime._values import OrtValue, Where, copies, type_name
 Names = Sequence[str] | None
 
 
+def _on_host(x: Any) -> Any:
+    return list(map(_on_host, x)) if isinstance(x, list) else OrtValue(x).numpy()
+
+
 class InferenceSession(Partial):
     """An ONNX model on the device that its providers stand for. Threads may share it."""
 
@@ -46,7 +52,7 @@ class InferenceSession(Partial):
         must_be_gpu = options._entries.get("session.disable_cpu_ep_fallback") == "1"
         self._may_fall_back = bool(int(kwargs.get("enable_fallback", 1))) and not must_be_gpu
         self._model = Model(path_or_bytes, options._sizes)
-        self._specs = self._model.graph.specs | self._model.overridable
+        self._specs = self._model.inputs | self._model.overridable
         self._profiled: tuple[Net, dict[str, Any]] | None = None
         self.set_providers(providers, provider_options)
         if path := options.optimized_model_filepath:
@@ -76,7 +82,7 @@ class InferenceSession(Partial):
         return self._options
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(NodeArg.of, self._model.graph.specs.values()))
+        return list(map(NodeArg.of, self._model.inputs.values()))
 
     def get_outputs(self) -> list[NodeArg]:
         return list(map(NodeArg.of, self._outputs))
@@ -98,14 +104,14 @@ class InferenceSession(Partial):
 
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
-    ) -> list[Array]:
-        """The outputs of these names, or all."""
-        return [value.numpy() for value in self._run(output_names, input_feed, run_options)]
+    ) -> list[Any]:
+        """The outputs of these names, or all. A sequence is a list of arrays."""
+        return list(map(_on_host, self._run(output_names, input_feed, run_options)))
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, OrtValue], run_options: RunOptions | None = None
     ) -> list[OrtValue]:
-        return [value._on(None) for value in self._run(output_names, input_dict_ort_values, run_options)]
+        return [OrtValue(y)._on(None) for y in self._run(output_names, input_dict_ort_values, run_options)]
 
     def run_async(
         self,
@@ -135,7 +141,7 @@ class InferenceSession(Partial):
         if stays_on_gpu:  # Results lie where the inputs do.
             feeds = {name: value._on(self._where) for name, value in feeds.items()}
         results = self._run(list(bound), feeds, run_options, out, RuntimeError)
-        for one, result in zip(bound.values(), results, strict=True):
+        for one, result in zip(bound.values(), map(OrtValue, results), strict=True):
             if not one.value or one.value.shape() != result.shape():
                 one.value = result._on(one.where)
             elif not one.is_given:  # As in onnxruntime, a value that the program holds shows each run's result.
@@ -161,13 +167,19 @@ class InferenceSession(Partial):
 
     def _spec(self, name: str, *kinds: type) -> TensorSpec:
         if name not in self._specs:
-            known = list(self._model.graph.specs)
+            known = list(self._model.inputs)
             raise error(f"the model has no input {name!r}, only {known}{suggestion(name, known)}", *kinds)
         return self._specs[name]
 
-    def _feed(self, name: str, given: Any, *kinds: type) -> Any:
+    def _feed(self, spec: TensorSpec, given: Any, *kinds: type) -> Any:
         """onnxruntime converts lists, but no array's type, and takes no other batch than the model's."""
-        spec = self._spec(name, state.InvalidArgument, InputError, *kinds)
+        name = spec.name
+        if spec.is_sequence:
+            if not isinstance(given, list):
+                raise error(
+                    f"input {spec} is given as {type(given).__name__}", state.InvalidArgument, InputError, *kinds
+                )
+            return [self._feed(replace(spec, is_sequence=False), item, *kinds) for item in given]
         if isinstance(given, OrtValue):
             given = given._array if given._where in (None, self._where) else given._on(self._where)._array
         elif not isinstance(given, np.ndarray):
@@ -185,12 +197,13 @@ class InferenceSession(Partial):
 
     def _run(
         self, names: Names, given: Mapping[str, Any], options: Any, out: Mapping[str, OrtValue] = {}, *kinds: type
-    ) -> list[OrtValue]:
+    ) -> list[Any]:
         """Errors are of `kinds` too."""
         graph = self._model.graph
-        if missing := [name for name in graph.specs if name not in given]:
+        if missing := [name for name in self._model.inputs if name not in given]:
             raise error(f"inputs {missing} are missing; {list(given)} are given", InputError, ValueError, *kinds)
-        feeds = {name: self._feed(name, x, *kinds) for name, x in given.items()}
+        specs = {name: self._spec(name, state.InvalidArgument, InputError, *kinds) for name in given}
+        feeds = {name: self._feed(specs[name], x, *kinds) for name, x in given.items()}
         if isinstance(names, str):
             raise invalid(f"output_names must be a list of names, not {names!r}")
         with raising(state.InvalidArgument, *kinds):
@@ -201,17 +214,18 @@ class InferenceSession(Partial):
             net = self._net(frozenset(feeds.keys() - graph.specs.keys()))
             if not self._has_run:  # Such programs name no shapes beforehand, and expect no wait at a new one.
                 self._has_run = True
-                compile_ahead(net, {name: x.shape for name, x in feeds.items()})
+                if not any(spec.is_sequence for spec in specs.values()):
+                    compile_ahead(net, {name: x.shape for name, x in feeds.items()})
             direct = {name: value._array for name, value in out.items() if value._where in (None, self._where)}
-            if not all(isinstance(x, np.ndarray) for x in (*feeds.values(), *direct.values())):
+            if not all(isinstance(x, np.ndarray | list) for x in (*feeds.values(), *direct.values())):
                 copies().wait(self._where, self._place.stream)  # Bare memory does not say who is still writing it.
             results = net.run(feeds, out=direct or None)
             for name in out.keys() - direct.keys():
                 signature.check_out({name: out[name]._array}, results)
                 out[name].update_inplace(OrtValue(results[name]))
         if self._options.enable_profiling:
-            self._profiled = net, {name: OrtValue(x).numpy().copy() for name, x in feeds.items()}
-        return [OrtValue(results[name]) for name in names]
+            self._profiled = net, {name: copy.deepcopy(_on_host(x)) for name, x in feeds.items()}
+        return [results[name] for name in names]
 
     def _net(self, overridden: frozenset[str]) -> Net:
         if overridden not in self._nets:

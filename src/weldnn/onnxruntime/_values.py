@@ -55,6 +55,8 @@ def _shape(shape: Any) -> Shape:
 
 class OrtValue(Partial):
     def __init__(self, array: Any) -> None:
+        if isinstance(array, list):
+            raise not_offered("a sequence as an OrtValue; `run` gives a list")
         self._array = array
         self._where: Where = None if isinstance(array, np.ndarray) else array.__dlpack_device__()[1]
 

@@ -20,11 +20,12 @@ from weldnn.errors import InputError, ModelError
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op
 from weldnn.graph.ops.heads import Apply
+from weldnn.graph.ops.pointwise import Cast
 from weldnn.graph.ops.preprocessing import Preprocessing
 from weldnn.graph.ops.quantize import Dequantize, Quantize
 from weldnn.graph.ops.shape import Expand, Pad, View
 from weldnn.graph.trace import DataDependentShape, Tracer, specialize
-from weldnn.graph.types import Shape, TensorSpec, TensorType
+from weldnn.graph.types import FLOAT32, RUN, Shape, TensorSpec, TensorType, is_bfloat16, is_float
 from weldnn.net import load, signature
 from weldnn.pictures.stated import stated_in
 
@@ -45,8 +46,12 @@ def _own_size(spec: TensorSpec, b: Tracer, x: Value) -> Value:
     return b.constant([x.shape[:1:-1]] * x.shape[0], spec.dtype)
 
 
-_OTHER_INPUTS = {"pixel_mask": _all_pixels, "orig_target_sizes": _own_size}
-"""What detectors of the DETR family take beside the picture."""
+def _first_run(spec: TensorSpec, b: Tracer, x: Value) -> Value:
+    return b.constant([[0]], spec.dtype)
+
+
+_OTHER_INPUTS = {"pixel_mask": _all_pixels, "orig_target_sizes": _own_size, RUN.name: _first_run}
+"""What detectors of the DETR family take beside the picture, and what a model with random numbers does."""
 
 
 class Model:
@@ -59,6 +64,7 @@ class Model:
         graph = self.engine.graph if self.engine else formats.read(model, weights, names)
         if names is not None:
             graph = graph.select(names)
+        signature.refuse_sequences(graph, "weldnn.vision")
         self.stated, self._read = stated_in(graph.metadata), graph  # It holds the nodes that the values name.
         self.darknet = None if self.engine else _darknet_settings(model)
         """Darknet's [net] options, if that is the format."""
@@ -108,9 +114,11 @@ class Model:
         return {name: Value(None, name, type) for name, type in zip(self.graph.outputs, types, strict=True)}
 
     def _dequantize(self) -> None:
-        """An output in 8 bits is read as the numbers that it stands for."""
+        """An output in 8 bits or bfloat16 is read as the numbers that it stands for."""
         graph = self.graph
         for name, value in self.outputs.items():
+            if is_bfloat16(value.dtype):
+                graph = followed_by(graph, Cast(FLOAT32), [graph.outputs[name]], [name], graph.outputs)
             while value.node and isinstance(value.node.op, View):
                 value = value.node.inputs[0]
             if value.node and isinstance(value.node.op, Quantize):
@@ -163,9 +171,7 @@ class Model:
             fit = "letterbox" if self.darknet.flag("letter_box") else fit
             return Preprocessing(fit=fit, mean=0, std=255, bgr=False, fill=128)
         usual = usual or Preprocessing()
-        return (
-            usual if self.input.dtype.kind == "f" else replace(usual, mean=128 * (self.input.dtype == np.int8), std=1)
-        )
+        return usual if is_float(self.input.dtype) else replace(usual, mean=128 * (self.input.dtype == np.int8), std=1)
 
     def labels(self, given: Labels, classes: int, background: bool = False) -> tuple[str, ...]:
         """A name for each class: the given ones, else those in the model's metadata, else the classes' numbers.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weldnn.graph.types import Array, DType, Shape
+from weldnn.graph.types import Array, DType, Shape, dtype_named, is_bfloat16
 
 CUDA, CUDA_MANAGED = 2, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -132,9 +132,7 @@ def _described(tensor: _Tensor, writable: bool) -> Described:
 def _dtype(code: int, bits: int, lanes: int) -> DType:
     if lanes != 1 or code not in (*_KINDS, _BOOL):
         raise TypeError(f"its type of element (DLPack code {code}, {bits} bits) is not supported")
-    if code == _BFLOAT:
-        import ml_dtypes  # noqa: F401  It teaches NumPy the name.
-    return np.dtype("bool" if code == _BOOL else f"{_KINDS[code]}{bits}")
+    return dtype_named("bool" if code == _BOOL else f"{_KINDS[code]}{bits}")
 
 
 class _Memory:
@@ -145,7 +143,7 @@ class _Memory:
 
 def write(owner: object, device: int, address: int, dtype: DType, shape: Shape) -> Any:
     """A capsule that keeps `owner` alive. NumPy makes it from an array that nothing reads; it is then relabelled."""
-    bfloat = dtype.name == "bfloat16"
+    bfloat = is_bfloat16(dtype)
     unread: Array = np.asarray(_Memory(owner, address, "<u2" if bfloat else dtype.str, shape))
     capsule = unread.__dlpack__()
     tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))

@@ -13,7 +13,7 @@ from weldnn.graph.constant import Constant
 from weldnn.graph.core import Graph, Node, Value
 from weldnn.graph.op import Op
 from weldnn.graph.ops.control import Body, If, Loop, goes_on, holds
-from weldnn.graph.ops.sequence import TensorList, appended
+from weldnn.graph.ops.sequence import TensorList, appended, whole
 
 Register = int | None
 
@@ -35,7 +35,7 @@ class Instruction:
 
 class Flow:
     def __init__(self, graph: Graph) -> None:
-        self.specs, self.instructions = graph.specs, list[Instruction]()
+        self.specs, self.output_specs, self.instructions = graph.specs, graph.output_specs, list[Instruction]()
         self.constants: dict[Register, Constant] = {}
         self._registers = itertools.count()
         registers: dict[Value | None, Any] = {value: self._new() for value in graph.inputs.values()} | {None: None}
@@ -50,7 +50,11 @@ class Flow:
             results = self._add(node, list(map(register, node.inputs)), len(node.outputs))
             registers.update(zip(node.outputs, results, strict=True))
         self.outputs: dict[str, int] = {name: register(value) for name, value in graph.outputs.items()}
-        self.instructions.append(Instruction(Node(Op(), (), (), ("outputs",)), None, list(self.outputs.values())))
+        last = Node(Op(), (), (), ("outputs",))
+        for name, output in self.outputs.items():
+            if name in graph.output_specs and graph.output_specs[name].is_sequence:  # A loop may still hold its items.
+                self._emit(last, lambda b, x: [whole(x)], [output], [output])
+        self._emit(last, None, list(self.outputs.values()))
         self._find_live_registers()
 
     def _new(self) -> int:

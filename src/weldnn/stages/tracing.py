@@ -13,8 +13,7 @@ from weldnn.errors import ModelError
 from weldnn.graph.core import Graph, Value
 from weldnn.graph.counts import Count, Size, Unbounded, Undecided, bounds, count_of, counts_in
 from weldnn.graph.custom import HostLayer
-from weldnn.graph.ops.sequence import TensorList, Unjoined
-from weldnn.graph.trace import check_outputs
+from weldnn.graph.ops.sequence import TensorList, Unjoined, as_tensors, item_specs
 from weldnn.graph.types import INT64, Shape, TensorSpec, TensorType, Unsupported, require
 from weldnn.stages import padding
 from weldnn.stages.counting import Counted, Counting, Unknown
@@ -29,7 +28,12 @@ MOST_UNROLLED = 64
 
 
 def first_state(flow: Flow, shapes: Mapping[str, Shape]) -> State:
-    inputs = (Stored(name, flow.specs[name].dtype, shapes[name], shapes[name], False) for name in flow.inputs)
+    def given(spec: TensorSpec) -> Stored | Listed:
+        if spec.is_sequence:
+            return Listed(tuple(map(given, item_specs(spec, shapes))))
+        return Stored(spec.name, spec.dtype, shapes[spec.name], shapes[spec.name], False)
+
+    inputs = (given(flow.specs[name]) for name in flow.inputs)
     return State(0, tuple(zip(flow.inputs.values(), inputs, strict=True)))
 
 
@@ -66,7 +70,8 @@ class _Tracing:
                     return stage
             is_first = False
         with self._b.plain.layer("outputs"):
-            return _Ending(self._b, self).last({name: self._value(r) for name, r in self._flow.outputs.items()})
+            outputs = {name: self._value(register) for name, register in self._flow.outputs.items()}
+            return _Ending(self._b, self).last(as_tensors(outputs, self._flow.output_specs))
 
     def _value(self, register: int | None) -> Any:
         if constant := self._flow.constants.get(register):
@@ -235,7 +240,6 @@ class _Ending:
         return self._finish()
 
     def last(self, outputs: Mapping[str, Any]) -> tuple[Graph, Stage]:
-        check_outputs(outputs)
         self._b.fitted = True
         for name, x in outputs.items():
             if counts_in(x.shape):

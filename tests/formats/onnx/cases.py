@@ -38,6 +38,8 @@ def expectation(name, device):
         return "refused"
     if on_gpu and expected.needs_float64(name, model):
         return "refused for float64"
+    if expected.RANDOM.fullmatch(name):
+        return "random"
     if name in expected.DISPUTED and expected.DISPUTED[name](VERSION):
         return "follow onnxruntime"
     if expected.ROUNDED.fullmatch(name) or (on_gpu and expected.ROUNDED_ON_GPU.fullmatch(name)):
@@ -46,15 +48,27 @@ def expectation(name, device):
 
 
 def arrays(values):
-    return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
+    """A sequence stays a list."""
+    values = (numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values)
+    return [arrays(v) if isinstance(v, list) else np.asarray(v) for v in values]
+
+
+def _pairs(results, answers):
+    for result, wanted in zip(results, answers, strict=True):
+        assert isinstance(result, list) == isinstance(wanted, list)
+        yield from _pairs(result, wanted) if isinstance(wanted, list) else [(result, wanted)]
 
 
 def _check_answers(case, device, rounded=False):
     prepared = onnx_backend.prepare(case.model, device)
     for inputs, outputs in case.data_sets:
-        for result, wanted in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
+        for result, wanted in _pairs(prepared.run(arrays(inputs)), arrays(outputs)):
             assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-            if wanted.dtype.kind == "f":
+            if expected.RANDOM.fullmatch(case.name.removeprefix("test_")):
+                assert np.isin(result, (0, 1)).all()
+            elif wanted.dtype.name == "bfloat16":  # ONNX's own runner allows the same.
+                np.testing.assert_allclose(np.float32(result), np.float32(wanted), max(case.rtol, 2**-6), case.atol)
+            elif wanted.dtype.kind == "f":
                 atol = 2 * np.finfo(wanted.dtype).eps if rounded else case.atol
                 np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=atol)
             else:

@@ -11,13 +11,13 @@ UNSUPPORTED_OPERATORS = {  # By the kinds that the manual lists.
     "Text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
     "Audio": "MelWeightMatrix STFT",
     "Language models' states and packed weights": "BitCast DequantizePacked LinearAttention Pack TensorScatter Unpack",
-    "Random numbers": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
     "Decoding files": "ImageDecoder",
 }
 SUPPORTED_TYPES = {
     getattr(TensorProto, name)
     for name in [
         "FLOAT16",
+        "BFLOAT16",
         "FLOAT",
         "DOUBLE",
         "BOOL",
@@ -39,6 +39,9 @@ DISPUTED = {
     "resize_downsample_scales_cubic_align_corners": lambda version: version < (1, 24),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": lambda version: version >= (1, 24),
 }
+
+# Their answers are one draw of NumPy's. `test_random.py` checks the numbers.
+RANDOM = re.compile(r"bernoulli.*")
 
 # These ask for the logarithm of 1 - tiny with no absolute tolerance. weldnn's is right to the last bit of 1.
 # The inverse transform's answer has 1.9e-7 where the exact value is 0.
@@ -68,9 +71,12 @@ def refusal(name, model):
     for node in nodes:
         if node.domain or node.op_type in unsupported:
             return rf"{node.op_type}\): "
-    if not all(port.type.HasField("tensor_type") for port in ports):
-        return "only tensors are supported"
-    types = {port.type.tensor_type.elem_type for port in ports}
+    tensors = [
+        port.type.sequence_type.elem_type if port.type.HasField("sequence_type") else port.type for port in ports
+    ]
+    if not all(tensor.HasField("tensor_type") for tensor in tensors):
+        return "not a tensor or a sequence of them"
+    types = {tensor.tensor_type.elem_type for tensor in tensors}
     types |= {a.i for node in nodes for a in node.attribute if (node.op_type, a.name) == ("Cast", "to")}
     if not types <= SUPPORTED_TYPES:
         return r"element type \w+ is not supported"

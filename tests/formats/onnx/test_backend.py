@@ -74,7 +74,7 @@ def test_says_what_it_supports():
     assert onnx_backend.supports_device("CPU")
     assert not onnx_backend.supports_device("TPU")
     assert onnx_backend.is_compatible(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
-    assert not onnx_backend.is_compatible(parse("g (float[2,2] x) => (float y) { y = Bernoulli(x) }"))
+    assert not onnx_backend.is_compatible(parse("g (float[2,2] x) => (float y) { y = STFT(x) }"))
 
 
 def test_a_gpu_names_the_float64_inputs_and_outputs():

@@ -35,7 +35,7 @@ COMPARED = {
     20: "DFT AffineGrid Gelu IsInf IsNaN ReduceMax ReduceMin",
     21: "GroupNormalization QLinearMatMul",
     22: "Det MaxRoiPool Acos Acosh Asin Asinh Atan Atanh AveragePool Conv ConvTranspose Cos Cosh DeformConv "
-    "Dropout Elu EyeLike GRU "
+    "Dropout Elu EyeLike GRU Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike "
     "GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization LSTM "
     "LpNormalization LpPool MaxPool MaxUnpool Mish NegativeLogLikelihoodLoss RNN RoiAlign Round Selu Sin Sinh "
     "Softplus Softsign Tan ThresholdedRelu",
@@ -61,9 +61,8 @@ def test_every_version_of_every_operator_has_been_compared_with_its_converter():
     compared = {op_type: opset for opset, op_types in COMPARED.items() for op_type in op_types.split()}
     standard = CONVERTERS.keys() & (SCHEMAS.keys() | compared.keys())
     assert set(compared) == {*standard, *READERS, "Constant"}
-    assert set(SAMPLES) == {op_type for op_type in standard if not re.search("Sequence|Optional", op_type)} | {
-        "ReverseSequence"
-    }
+    elsewhere = "(?<!Reverse)Sequence|Optional|Random|Bernoulli|Multinomial"
+    assert set(SAMPLES) == {op_type for op_type in standard if not re.search(elsewhere, op_type)}
     unread = [f"{op_type} {v}" for op_type, newest in compared.items() for v in SCHEMAS[op_type] if v > newest]
     assert not unread, "read what these versions change, and enter them in COMPARED"
 

@@ -28,10 +28,10 @@ def refusal(model):
 def test_one_error_lists_everything_unsupported_though_sizes_are_free():
     model = parse(
         """g (float[n,3,h,w] x, string[1] words) => (float[] y) {
-            a = Bernoulli(x)
+            a = STFT(x)
             b = Relu<slope = 2.0>(a)
             c = GridSample<mode = "lanczos">(b, b)
-            d = Cast<to = 16>(c)
+            d = Cast<to = 19>(c)
             e = com.example.Fancy(d)
             f = MaxPool(e)
             g = Softmax<axis = 1.5>(f)
@@ -43,11 +43,11 @@ def test_one_error_lists_everything_unsupported_though_sizes_are_free():
     )
     assert [line.removeprefix("<ModelProto>: ") for line in refusal(model).splitlines()] == [
         "input 'words': element type string is not supported",
-        "node 'a' (Bernoulli): this operator is not supported",
+        "node 'a' (STFT): this operator is not supported",
         "node 'b' (Relu): attribute 'slope' is not supported",
         "node 'c' (GridSample): attribute 'mode': 'lanczos' is not supported, only nearest, linear, cubic, bilinear, "
         "bicubic",
-        "node 'd' (Cast): attribute 'to': element type bfloat16 is not supported",
+        "node 'd' (Cast): attribute 'to': element type float8e5m2 is not supported",
         "node 'e' (com.example.Fancy): this operator is not supported",
         "node 'f' (MaxPool): its attribute 'kernel_shape' is missing",
         "node 'g' (Softmax): attribute 'axis': it must be of type int, not float",

@@ -55,7 +55,8 @@ def each(pattern):
         nodes = case.model.graph.node
         refused = expected.refusal(name, case.model) or expected.FLOAT64_INSIDE.fullmatch(name)
         mixed = re.fullmatch("attention.*(float|fp)16.*", name)  # Its values have a type apart from its queries'.
-        if len(nodes) == 1 and nodes[0].input and re.search(pattern, name) and not refused and not mixed:
+        tensors = all(port.type.HasField("tensor_type") for port in (*case.model.graph.input, *case.model.graph.output))
+        if len(nodes) == 1 and nodes[0].input and re.search(pattern, name) and not refused and not mixed and tensors:
             chosen[nodes[0].op_type, len(nodes[0].input)] = name
     return chosen.values()
 

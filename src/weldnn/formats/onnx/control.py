@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from weldnn.formats.onnx.protos import is_message
 from weldnn.formats.onnx.table import Ints, Operator, admit
-from weldnn.formats.onnx.tensors import tensor_spec
+from weldnn.formats.onnx.tensors import computed_in, tensor_spec
 from weldnn.graph.core import Node, Value
 from weldnn.graph.ops.control import Body, Extend, ForEach, If, Loop, Stack
 from weldnn.graph.types import FLOAT32, INT64, TensorSpec, require
@@ -41,7 +42,7 @@ def read_loop(reader: Reader, inputs: Inputs, outputs: int, attributes: dict[str
     )
     require(len(graph.output) > len(initial), "its body must give a condition and each carried value")
     formal = [Value(reader) for _ in range(2 + len(initial))]
-    nodes, (again, *results) = reader.apart(lambda: reader.read_subgraph(graph, scope, formal))
+    nodes, (again, *results) = reader.apart(lambda: reader.read_subgraph(graph, scope.in_turn(formal[0]), formal))
     # A tensor that each turn only lengthens is joined once, at the end.
     grown = {k: node for k in range(len(initial)) if (node := _lengthening(nodes, formal[2 + k], again, results, k))}
     carried, items = [k for k in range(len(initial)) if k not in grown], results[len(initial) :]
@@ -92,7 +93,7 @@ def read_scan(reader: Reader, inputs: Inputs, outputs: int, attributes: dict[str
 
     def turn() -> list[Value]:
         slices = [node("Gather", x, -1 - formal[0] if back else formal[0], axis=axis) for x, axis, back in sources]
-        return [formal[1], *reader.read_subgraph(graph, scope, [*formal[2:], *slices])]
+        return [formal[1], *reader.read_subgraph(graph, scope.in_turn(formal[0]), [*formal[2:], *slices])]
 
     body, arguments = Body.of(*reader.apart(turn), formal)
     length = node("Gather", node("Shape", scanned[0]), reader.constant(sources[0][1], INT64))
@@ -107,12 +108,13 @@ def read_map(reader: Reader, inputs: Inputs, outputs: int, attributes: dict[str,
     complete = is_message(graph, "GraphProto") and not attributes and inputs and all(inputs)
     require(complete, "it takes a sequence, a body and no other attribute")
     formal = [Value(reader) for _ in inputs]
-    body, arguments = Body.of(*reader.apart(lambda: reader.read_subgraph(graph, scope, formal)), formal)
+    body, arguments = Body.of(*reader.apart(lambda: reader.read_subgraph(graph, scope.in_turn(None), formal)), formal)
     return reader.apply_many(ForEach(body, len(formal)), [*inputs, *arguments[len(formal) :]], len(body.results))
 
 
 def _item(info: Any) -> TensorSpec:
-    return tensor_spec(info) if info.type.tensor_type.elem_type else TensorSpec(info.name, FLOAT32, None)
+    spec = tensor_spec(info) if info.type.tensor_type.elem_type else TensorSpec(info.name, FLOAT32, None)
+    return replace(spec, dtype=computed_in(spec.dtype))
 
 
 READERS = {"If": read_if, "Loop": read_loop, "Scan": read_scan, "SequenceMap": read_map}

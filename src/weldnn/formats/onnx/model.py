@@ -70,8 +70,7 @@ def _read(proto: ModelProto, graph: GraphProto, tensors: Tensors) -> Graph:
     for info in graph.input:
         if info.name not in weights:
             try:
-                spec = tensor_spec(info)
-                scope.values[info.name] = reader.input(spec.name, spec.shape, spec.dtype)
+                scope.values[info.name] = reader.stated_input(tensor_spec(info))
             except Unsupported as reason:
                 scope.values[info.name] = reader.refuse(f"input '{info.name}'", reason)
     outputs = dict(zip((text(info.name) for info in graph.output), reader.read_graph(graph, scope), strict=True))
@@ -85,6 +84,8 @@ def _read(proto: ModelProto, graph: GraphProto, tensors: Tensors) -> Graph:
         raise ModelError("\n".join(reader.problems))
     for name, value in scope.values.items():
         reader.name(value, text(name))
+    for name, spec in output_specs.items():
+        outputs[name] = reader.cast_port(outputs[name], spec, spec.dtype)
     metadata = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     return replace(reader.build(outputs, metadata), output_specs=output_specs)
 

@@ -19,7 +19,9 @@ from weldnn.formats.onnx.upgrade import upgrade
 from weldnn.graph.builder import Builder, check_node_count
 from weldnn.graph.constant import Constant
 from weldnn.graph.core import Node, Value
-from weldnn.graph.types import Array, Unsupported, require
+from weldnn.graph.ops.control import Body, ForEach, Step
+from weldnn.graph.ops.pointwise import Cast
+from weldnn.graph.types import FLOAT32, RUN, Array, DType, TensorSpec, Unsupported, is_bfloat16, require
 
 if TYPE_CHECKING:
     from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto
@@ -62,6 +64,11 @@ class Scope:
     """The functions that it is inside."""
     nesting: int = 0
     """How many subgraphs it is inside."""
+    turns: tuple[Value | None, ...] = ()
+    """The turn's number in each loop that it is inside. SequenceMap has none."""
+
+    def in_turn(self, turn: Value | None) -> Scope:
+        return replace(self, turns=(*self.turns, turn))
 
     def value(self, name: str) -> Value:
         require(name in self.values, f"nothing before it computes '{name}'")
@@ -77,7 +84,7 @@ class Reader(Builder):
         super().__init__()
         self.tensors, self.problems = tensors, list[str]()
         self._functions = {(domain_of(f), f.name, f.overload): f for f in functions}
-        self._calls, self._four_bits = 0, set[Value]()
+        self._calls, self._draws, self._four_bits = 0, 0, set[Value]()
 
     def read_graph(self, graph: GraphProto, scope: Scope) -> list[Value]:
         """Adds the initializers and nodes to a scope that has the inputs, and gives the outputs."""
@@ -106,10 +113,21 @@ class Reader(Builder):
         arguments: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         opset = standard_opset(function.opset_import) or caller.opset
-        scope = Scope(
-            opset, ChainMap(arguments), {**defaults, **attributes}, caller.prefix, caller.calls, caller.nesting
-        )
+        scope = replace(caller, opset=opset, values=ChainMap(arguments), attributes={**defaults, **attributes})
         return self._read_nodes(function.node, function.output, scope)
+
+    def stated_input(self, spec: TensorSpec) -> Value:
+        x = self.input(spec.name, spec.shape, spec.dtype)
+        self._graph.specs[spec.name] = spec
+        return self.cast_port(x, spec, FLOAT32)
+
+    def cast_port(self, x: Value, spec: TensorSpec, dtype: DType) -> Value:
+        """An input or output in bfloat16 is converted, since the model computes in float32."""
+        if not is_bfloat16(spec.dtype):
+            return x
+        each = ForEach(Body((Step(Cast(dtype), spec.name, (0,), 1),), (1,)), 1)
+        with self.layer(spec.name, origin=self.tensors.name):
+            return self.apply(each if spec.is_sequence else Cast(dtype), x)
 
     def refuse(self, what: str, reason: object) -> Value:
         """Notes a problem, and gives a stand-in so that later nodes are still checked."""
@@ -175,7 +193,16 @@ class Reader(Builder):
             return [self._constant(_constant_array(attributes))]
         if op_type in control.READERS:
             return control.READERS[op_type](self, inputs, outputs, attributes, scope)
+        if (converter := table.find(op_type, scope.opset)) and "draw" in converter.parameters:
+            inputs.insert(0, self._draw(scope))
         return self._read_operator(op_type, scope.opset, inputs, outputs, attributes)
+
+    def _draw(self, scope: Scope) -> Value:
+        """All that tells one draw of random numbers from another."""
+        require(all(scope.turns), "random numbers inside SequenceMap are not supported")
+        run = self._graph.inputs.get(RUN.name) or self.input(RUN.name, RUN.shape, RUN.dtype)
+        self._draws += 1
+        return self.apply(table.Operator("SequenceConstruct", 11, (), 1), self.constant(self._draws), run, *scope.turns)
 
     def _read_operator(
         self, op_type: str, opset: int, inputs: list[Value | None], outputs: int, attributes: dict[str, Any]

@@ -21,10 +21,10 @@ import numpy as np
 
 from weldnn.formats.onnx.tensors import element_type
 from weldnn.graph.core import Value
-from weldnn.graph.op import Composite
+from weldnn.graph.op import Composite, as_tuple
 from weldnn.graph.ops.sequence import TensorList
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import Array, DType, Unsupported, require
+from weldnn.graph.types import FLOAT32, Array, DType, Unsupported, is_bfloat16, require
 
 NEWEST_OPSET = 29
 
@@ -154,7 +154,8 @@ class Operator(Composite):
             raise Unsupported("it takes tensors, not sequences")
         context = {name: getattr(self, name) for name in ("opset", "outputs") if name in converter.parameters}
         try:
-            return converter.function(b, *inputs, **dict(self.attributes), **context)
+            results = as_tuple(converter.function(b, *inputs, **dict(self.attributes), **context))
+            return [b.cast(y, FLOAT32) if y and is_bfloat16(y.dtype) else y for y in results]
         except Unsupported:
             raise
         except (ArithmeticError, IndexError, ValueError) as error:  # Converters unpack shapes as the standard has them.

@@ -12,7 +12,19 @@ import numpy as np
 
 from weldnn.errors import ModelError
 from weldnn.formats.onnx.protos import messages, text
-from weldnn.graph.types import FLOAT16, FP8, Array, DType, TensorSpec, Unsupported, require
+from weldnn.graph.types import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FP8,
+    Array,
+    DType,
+    TensorSpec,
+    Unsupported,
+    dtype_named,
+    is_bfloat16,
+    require,
+)
 
 if TYPE_CHECKING:
     from onnx import SparseTensorProto, TensorProto, ValueInfoProto
@@ -30,6 +42,7 @@ _TYPES = {  # By ONNX's code: the type, and the field that lists its values wher
     11: ("float64", "double_data"),
     12: ("uint32", "uint64_data"),
     13: ("uint64", "uint64_data"),
+    16: (BFLOAT16, "int32_data"),
     17: (FP8, "int32_data"),
 }
 TYPE_CODES = {name: code for code, (name, _) in _TYPES.items()}
@@ -43,15 +56,21 @@ def element_type(code: int) -> DType:
     if code not in _TYPES:
         names = {number: name.lower() for name, number in messages().TensorProto.DataType.items()}
         raise Unsupported(f"element type {names.get(code, code)} is not supported")
-    if _TYPES[code][0] == FP8:
-        import ml_dtypes  # noqa: F401 (it gives NumPy the type, and is slow to import)
-    return np.dtype(_TYPES[code][0])
+    return dtype_named(_TYPES[code][0])
+
+
+def computed_in(dtype: DType) -> DType:
+    """Inside a model, bfloat16 is float32."""
+    return FLOAT32 if is_bfloat16(dtype) else dtype
 
 
 def tensor_spec(info: ValueInfoProto) -> TensorSpec:
     kind = info.type.WhichOneof("value")
     require(kind, "it has no type")
-    require(kind == "tensor_type", f"its type is {str(kind).removesuffix('_type')}, and only tensors are supported")
+    if (items := info.type.sequence_type.elem_type).HasField("tensor_type"):  # As in onnxruntime, any shapes will do.
+        return TensorSpec(text(info.name), element_type(items.tensor_type.elem_type), None, is_sequence=True)
+    found = f"sequence of {items.WhichOneof('value')}" if kind == "sequence_type" else kind
+    require(kind == "tensor_type", f"its type is {found.removesuffix('_type')}, not a tensor or a sequence of them")
     tensor = info.type.tensor_type
     dims = tensor.shape.dim
     sizes = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else text(d.dim_param) for d in dims]
@@ -67,7 +86,7 @@ class Tensors:
     path: Path | None = None
 
     def array(self, tensor: TensorProto) -> Array:
-        """A read-only array, so that nothing needs to copy it."""
+        """It may be a read-only view of the file's bytes."""
         dtype = element_type(tensor.data_type)
         try:
             require(min(tensor.dims, default=0) >= 0, f"its shape {tuple(tensor.dims)} has a negative size")
@@ -77,7 +96,7 @@ class Tensors:
                 len(data) == count * dtype.itemsize,
                 f"it holds {len(data)} bytes, and {dtype}{list(tensor.dims)} takes {count * dtype.itemsize}",
             )
-            return np.frombuffer(data, dtype).reshape(tensor.dims)
+            return np.frombuffer(data, dtype).reshape(tensor.dims).astype(computed_in(dtype), copy=False)
         except ValueError as reason:
             raise ModelError(f"{self.name}: tensor '{tensor.name}': {reason}") from None
 
@@ -108,7 +127,7 @@ class Tensors:
             return tensor.raw_data
         field = _TYPES[tensor.data_type][1]
         values = np.array(getattr(tensor, field), np.int64 if field == "int32_data" else dtype)
-        holds_bits = dtype == FLOAT16 or dtype.name == FP8
+        holds_bits = dtype == FLOAT16 or dtype.name in (FP8, BFLOAT16)
         return values.astype(f"u{dtype.itemsize}" if holds_bits else dtype, copy=False).tobytes()
 
     def _external(self, entries: dict[str, str], size: int) -> bytes:

@@ -15,7 +15,7 @@ import numpy as np
 from weldnn.errors import InputError
 from weldnn.graph.core import Value
 from weldnn.graph.op import Composite, Primitive
-from weldnn.graph.types import FLOAT32, INT32, Array, DType, TensorType
+from weldnn.graph.types import FLOAT32, INT32, Array, DType, TensorType, is_float
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
@@ -252,7 +252,7 @@ class Prepare(Composite):
         if self.channels == 1:
             x = luma(b, x)
         x = (x - np.reshape(s.mean, (-1, 1, 1)).astype(FLOAT32)) * (1 / np.reshape(s.std, (-1, 1, 1)))
-        if self.dtype.kind != "f":
+        if not is_float(self.dtype):
             limits = np.iinfo(self.dtype)
             x = b.activation(b.map("round", x), "clip", floor=float(limits.min), ceiling=float(limits.max))
         x = b.cast(x, self.dtype)

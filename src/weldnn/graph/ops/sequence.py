@@ -1,20 +1,25 @@
-"""Lists of tensors. They exist only while a graph is traced: no node of a concrete graph takes one."""
+"""Lists of tensors. They exist only while a graph is traced: a concrete graph has an input or output for each item."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from weldnn.errors import ModelError
 from weldnn.graph.core import Value
 from weldnn.graph.counts import same
-from weldnn.graph.types import TensorType, normalize_axis, require
+from weldnn.graph.types import TensorSpec, TensorType, normalize_axis, require
 
 if TYPE_CHECKING:
     from weldnn.graph.trace import Tracer
 
 _TYPE = TensorType(np.dtype(object), ())
+
+ITEM, STACKED = ", item ", "all"
+"""An item is named by its sequence's name, `ITEM` and its number. Items along one tensor's first axis are `STACKED`."""
 
 
 class Unjoined(Exception):
@@ -50,6 +55,27 @@ def items_of(b: Tracer, x: Value) -> list[Value]:
     if (stacked := whole(x).stacked) is None:
         return list(whole(x).listed)
     return [b.reshape(b.slice(stacked, 0, i, i + 1), stacked.shape[1:]) for i in range(stacked.shape[0])]
+
+
+def item_specs(spec: TensorSpec, names: Iterable[str]) -> list[TensorSpec]:
+    """Of the items of an input that are among these names."""
+    return [replace(spec, name=name, is_sequence=False) for name in names if name.startswith(spec.name + ITEM)]
+
+
+def as_tensors(outputs: Mapping[str, Value], specs: Mapping[str, TensorSpec]) -> dict[str, Value]:
+    """The outputs, with the items in place of each that is stated to be a sequence."""
+    tensors = {}
+    for name, x in outputs.items():
+        if isinstance(x, TensorList) != (name in specs and specs[name].is_sequence):
+            kind = "a sequence" if isinstance(x, TensorList) else "a tensor"
+            raise ModelError(f"output {name!r} is {kind}, and the model does not state it as one")
+        if not isinstance(x, TensorList):
+            tensors[name] = x
+        elif x.stacked:
+            tensors[f"{name}{ITEM}{STACKED}"] = x.stacked
+        else:
+            tensors |= {f"{name}{ITEM}{index}": item for index, item in enumerate(x.listed)}
+    return tensors
 
 
 def appended(b: Tracer, x: Value, item: Value) -> TensorList:

@@ -9,7 +9,7 @@ from weldnn.graph.elements import BOOL, Element
 from weldnn.graph.ops.fused import Step
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.quantize import Dequantize, Saturate, limits
-from weldnn.graph.types import FLOAT32, FP8, Array, DType
+from weldnn.graph.types import BFLOAT16, FLOAT32, FP8, Array, DType
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Frame, Reader
 from weldnn.kernels.common.call import Aligned, Real, Size, Written
@@ -28,11 +28,12 @@ from weldnn.kernels.common.intrinsics import {", ".join(INTRINSICS)}
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "equal": "==", "less": "<", "less_equal": "<=", "neg": "* -1"}
 _OPERATORS |= {"bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 """Written in place, which compiles faster than a call."""
+_HALVES = {"float16": "fp16", BFLOAT16: "bf16"}
 
 
 @functools.cache
 def register_type(dtype: DType) -> str:
-    return {"float16": "tl.float32", "bool": "tl.int1"}.get(dtype.name, f"tl.{dtype}")
+    return "tl.float32" if dtype.name in _HALVES else "tl.int1" if dtype.kind == "b" else f"tl.{dtype}"
 
 
 class Code:
@@ -191,7 +192,8 @@ def _step(step: Step, approx: bool, is_shared: bool) -> str:
         if step.op.dtype.kind == "b":
             return f"{operands[0]} != 0"
         converted = f"{operands[0]}.to({register_type(step.op.dtype)})"
-        return f"widen(narrow({converted}, 'fp16'))" if step.op.dtype == "float16" else converted
+        half = _HALVES.get(step.op.dtype.name)
+        return f"widen(narrow({converted}, {half!r}))" if half else converted
     function = "rounded_mul" if is_shared else step.op.function
     if function in _OPERATORS:
         return " ".join([operands[0], _OPERATORS[function], *operands[1:]])

@@ -12,6 +12,7 @@ from weldnn.formats.onnx.ops import (  # noqa: F401
     norms,
     pointwise,
     quantized,
+    random,
     recurrent,
     reductions,
     resize,

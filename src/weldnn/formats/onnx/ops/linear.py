@@ -4,11 +4,13 @@ import math
 import re
 from collections import Counter
 
-from weldnn.formats.onnx.ops.common import as_float, broadcast_to
+import numpy as np
+
+from weldnn.formats.onnx.ops.common import broadcast_to
 from weldnn.formats.onnx.table import converts
 from weldnn.graph.core import Value
 from weldnn.graph.trace import Tracer
-from weldnn.graph.types import broadcast, require
+from weldnn.graph.types import FLOAT32, broadcast, require
 
 
 @converts("MatMul")
@@ -32,17 +34,18 @@ def gemm(
 ) -> Value:
     require(w.rank == 2 and x.rank >= 1 + bool(transA), "B must be a matrix, and so must A to be transposed")
     x = b.transpose(x, (*range(x.rank - 2), -1, -2)) if transA else x
-    y = matmul(b, x, b.transpose(w, (1, 0)) if transB else w)
-    if x.dtype.kind != "f" and not (alpha.is_integer() and beta.is_integer()):
-        y = as_float(b, y)
+    is_exact = x.dtype.kind == "f" or (alpha.is_integer() and beta.is_integer())
+    dtype = x.dtype if is_exact else np.promote_types(x.dtype, FLOAT32)
+    if c is not None and beta != 0:  # First, so that it joins the product's launch: a GPU stores no float64.
+        c = b.cast(c, dtype) if beta == 1 else b.cast(c, dtype) * beta
+    y = b.cast(matmul(b, x, b.transpose(w, (1, 0)) if transB else w), dtype)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
         require(
             c.rank <= y.rank and all(m == 1 or m == n for m, n in zip(c.shape[::-1], y.shape[::-1], strict=False)),
             f"C has shape {c.shape}, and the product {y.shape}",
         )
-        c = b.cast(c, y.dtype)
-        y = y + (c if beta == 1 else c * beta)
+        y = y + c
     return b.cast(y, x.dtype)
 
 
