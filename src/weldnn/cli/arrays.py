@@ -48,7 +48,7 @@ def blaming(path: Path) -> Iterator[None]:
 
 def itemized(results: Mapping[str, Any]) -> dict[str, Array]:
     """With a sequence's items as `name[0]`, `name[1]` and so on."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, y in results.items():
         arrays |= {f"{name}[{index}]": item for index, item in enumerate(y)} if isinstance(y, list) else {name: y}
     return arrays

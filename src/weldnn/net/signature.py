@@ -44,7 +44,7 @@ def as_feeds(specs: Mapping[str, TensorSpec], inputs: Any, deferring: bool = Fal
     With `deferring`, GPU arrays are left as they are. A sequence gives its items, and then under its own name an empty
     array of its length, so that the shapes alone tell one plan from another.
     """
-    given, feeds = _by_name(specs, inputs, "an array"), {}
+    given, feeds = _by_name(specs, inputs, "an array"), dict[str, Any]()
     for name, spec in specs.items():
         if name not in given and name != RUN.name:
             raise InputError(f"input {spec} is missing")

@@ -133,7 +133,8 @@ def _rounded(b: Rewriter, op: Quantize, x: Value, scale: Value, zero: Value, dep
 
 def rounding(b: Rewriter, op: Quantize, inputs: tuple[Value, ...]) -> Value:
     """After a product, the result's scale and zero point join those of the operands, and the bias."""
-    return _rounded(b, op, *inputs)
+    x, scale, zero = inputs
+    return _rounded(b, op, x, scale, zero)
 
 
 def merge_constants(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:

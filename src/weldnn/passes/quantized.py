@@ -118,7 +118,7 @@ def _weights(b: Rewriter, op: Product, w: Value, is_fp8: bool) -> tuple[Value, V
 
 def product(b: Rewriter, op: Product, inputs: tuple[Value, ...]) -> Value | None:
     x, w = inputs
-    if not x.type.size or not w.type.size or getattr(op, "phases", ()):
+    if not x.type.size or not w.type.size or (isinstance(op, Conv) and op.phases):
         return None
     if x.dtype == INT32:
         return _expanded(b, op, x, w)

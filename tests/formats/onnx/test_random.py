@@ -5,10 +5,18 @@ import pytest
 
 import weldnn
 from tests.formats.onnx.models import normal, one_node, parse, run
+from tests.toolchain.test_compile import compile_all
 from weldnn import ModelError
 from weldnn import onnxruntime as ort
+from weldnn.compiler import planner
+from weldnn.formats.onnx import read
+from weldnn.graph.options import Options
+from weldnn.graph.trace import specialize
+from weldnn.graph.types import RUN
+from weldnn.kernels.common.call import Target
 
-NOISY = parse("g (float[1,3,n] x) => (float[1,3,n] y) { z = RandomNormalLike(x)  y = Add(x, z) }")
+NOISE = "g (float[1,3,n] x) => (float[1,3,n] y) { z = RandomNormalLike(x)  y = Add(x, z) }"
+NOISY = parse(NOISE)
 ZEROS = np.zeros((1, 3, 8), np.float32)
 
 
@@ -37,6 +45,14 @@ def test_noise_is_the_cpus_and_takes_one_launch(kernel_device):
     with weldnn.load(NOISY, device=kernel_device) as net:
         np.testing.assert_allclose(net.run(ZEROS)["y"], run(NOISY, ZEROS)[0], atol=1e-5)
         assert len(net.profile(ZEROS)) == 1
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+def test_noise_in_bfloat16_compiles_without_a_division(arch):
+    graph = specialize(read(parse(NOISE.replace("float", "bfloat16"))), {"x": ZEROS.shape, RUN.name: (1, 1)})
+    lowered = planner.lower(graph, Options(), Target(arch))
+    (compiled,) = compile_all(planner.assemble(lowered, planner.untuned(lowered, Target(arch))).plan.kernels, arch)
+    assert "div.u64" not in compiled[0]["ptx"]
 
 
 def test_distributions():
