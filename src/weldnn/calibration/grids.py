@@ -116,8 +116,8 @@ def gains_at(layer: Layer, grids: Mapping[str, Grid]) -> Array | None:
     def of(value: Value) -> Array | None:
         if value in layer.sources:
             return grids[layer.sources[value]].gains
-        parts = [of(part) for part in moved(value.node)]
-        return None if parts[0] is None or not value.node else moved_gains(value.node.op, parts)
+        parts = [gains for part in moved(value.node) if (gains := of(part)) is not None]
+        return moved_gains(value.node.op, parts) if parts and value.node else None
 
     return of(layer.x)
 
