@@ -9,6 +9,7 @@ from weldnn.graph.ops.fused import PRODUCTS, Narrow
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.pool import AveragePool
 from weldnn.graph.ops.quantize import Dequantize, Quantize, Saturate, limits
+from weldnn.graph.ops.shape import Concat, Repeat, Reshape, Transpose, View
 from weldnn.graph.types import FLOAT32, FP8, INT8, INT32, DType
 from weldnn.passes.eight_bits import FURTHEST, coded, decoded, number, parameters, reselected, selected
 from weldnn.passes.quantized import is_depthwise, is_stem
@@ -116,10 +117,23 @@ def _unclipped(x: Value, dtype: DType) -> Value:
     return x
 
 
+def _is_computed(x: Value) -> bool:
+    """Whether a launch makes it. A view of the model's input has none to join."""
+    while x.node and isinstance(x.node.op, View):
+        x = x.node.inputs[0]
+    return x.node is not None
+
+
+def _joins_producers(b: Rewriter, q: Value) -> bool:
+    """Whether q only moves results about, so that a change of scale is better made where those are computed."""
+    moves = q.node is not None and isinstance(q.node.op, Repeat | Reshape | Transpose | Concat)
+    return moves and b.readers[q] <= 1 and _is_computed(q)
+
+
 def _rounded(b: Rewriter, op: Quantize, x: Value, scale: Value, zero: Value, depth: int = FURTHEST) -> Value:
     node, found = x.node, parameters(op.dtype, x, scale, zero)
     inputs = selected(node, op.dtype) if node and found and depth and b.readers[x] <= 1 else ()
-    if node and any(part.node for part in inputs):  # It then joins the producers' epilogues.
+    if node and any(map(_is_computed, inputs)):  # It then joins the producers' epilogues.
         parts = [_rounded(b, op, part, b.reshape(scale, ()), b.reshape(zero, ()), depth - 1) for part in inputs]
         return reselected(b, node, parts, int(number(zero) or 0))
     if found and found[0] != 1 and _follows_product(x):  # With a scale of 1, the file has spelled out its own order.
@@ -127,8 +141,14 @@ def _rounded(b: Rewriter, op: Quantize, x: Value, scale: Value, zero: Value, dep
     if (source := producer(x, Dequantize)) and found:
         if source[1][0].dtype == op.dtype and parameters(op.dtype, *source[1]) == found:
             return source[1][0]
+        q, *terms = source[1]
+        if depth and _joins_producers(b, q) and q.node and parameters(q.dtype, q, *terms):
+            terms, scale, zero = [b.reshape(term, ()) for term in terms], b.reshape(scale, ()), b.reshape(zero, ())
+            parts = [_rounded(b, op, b.apply(Dequantize(), p, *terms), scale, zero, depth - 1) for p in q.node.inputs]
+            return reselected(b, q.node, parts, 0)
         x = b.apply(Dequantize(), *source[1])
-    return b.apply(Saturate(op.dtype), (x / scale if op.dtype.name == FP8 else b.map("round", x / scale)) + zero)
+    x = x if found and found[0] == 1 else x / scale
+    return b.apply(Saturate(op.dtype), (x if op.dtype.name == FP8 else b.map("round", x)) + zero)
 
 
 def rounding(b: Rewriter, op: Quantize, inputs: tuple[Value, ...]) -> Value:

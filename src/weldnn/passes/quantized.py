@@ -59,9 +59,8 @@ def _extremes(op: Product, w: Value) -> list[Array]:
 def _offset_form(b: Rewriter, x: Value, constant_along: Shape) -> tuple[Value, Value] | None:
     """A tensor of whole numbers as int8 plus an offset, which must not vary along these axes."""
     x, zero = terms if (terms := operands(x, "sub")) and terms[0].shape == x.shape else (x, b.constant(0, x.dtype))
-    zero = b.reshape(zero, (1,) * (x.rank - zero.rank) + zero.shape)
-    found = coded(b, x)
-    if not found or found.scale != 1 or any(zero.shape[axis] > 1 for axis in constant_along):
+    found, sizes = coded(b, x), (1,) * (x.rank - zero.rank) + zero.shape
+    if not found or found.scale != 1 or any(sizes[axis] > 1 for axis in constant_along):
         return None
     return decoded(b, found.q) if x.dtype == FLOAT32 else b.cast(found.q, INT32), -(zero + found.zero)
 
@@ -99,10 +98,13 @@ def _expanded(b: Rewriter, op: Product, x: Value, w: Value) -> Value | None:
     left = _offset_form(b, x, (x.rank - 1,) if isinstance(op, MatMul) else tuple(range(x.rank)))
     if not left or not (right := _centred(b, op, w)):
         return None
+    if is_depthwise(op, x) and w.constant and w.constant.peak <= 256 and math.prod(w.shape[1:]) <= 512:
+        right = w, b.constant(0, w.dtype)  # Its kernel takes floats as weights, and these sums are exact in them.
+    term = None if _is_zero(left[1]) else _of_ones(b, op, x, w) * left[1]  # First, to join the product's launch.
     y = b.apply(op, left[0], right[0])
     if not _is_zero(right[1]):
         y = y + b.apply(op, left[0], _ones(b, w, w.shape)) * _by_filter(b, op, right[1], x.rank)
-    return y if _is_zero(left[1]) else y + _of_ones(b, op, x, w) * left[1]
+    return y + term if term else y
 
 
 def _weights(b: Rewriter, op: Product, w: Value, is_fp8: bool) -> tuple[Value, Value] | None:
@@ -116,6 +118,11 @@ def _weights(b: Rewriter, op: Product, w: Value, is_fp8: bool) -> tuple[Value, V
     return (parts[0], _by_filter(b, op, b.constant(low), w.rank)) if np.array_equal(low, high) else None
 
 
+def _scaled(y: Value, factor: Value) -> Value:
+    """QLinearConv and its kind multiply whole numbers, and scale later."""
+    return y if factor.constant and (factor.constant.array == 1).all() else y * factor
+
+
 def product(b: Rewriter, op: Product, inputs: tuple[Value, ...]) -> Value | None:
     x, w = inputs
     if not x.type.size or not w.type.size or (isinstance(op, Conv) and op.phases):
@@ -126,12 +133,12 @@ def product(b: Rewriter, op: Product, inputs: tuple[Value, ...]) -> Value | None
         return None
     whole, is_fp8 = decoded(b, found.q, 1, found.zero), found.q.dtype.name == FP8
     if is_depthwise(op, x):
-        return b.apply(op, whole, w) * found.scale
+        return _scaled(b.apply(op, whole, w), b.constant(found.scale, FLOAT32))
     depth = math.prod(w.shape[axis] for axis in _depth_axes(op, w))
     if depth >= 1 << 17 or not (weights := _weights(b, op, w, is_fp8)):  # Any deeper, int32 could overflow.
         return None
     y = b.apply(op, whole, weights[0]) if is_fp8 or is_stem(op, x) else _expanded(b, op, whole, weights[0])
-    return y and y * (weights[1] * found.scale)
+    return y and _scaled(y, weights[1] * found.scale)
 
 
 def read_eight_bits(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:

@@ -7,6 +7,7 @@ import pytest
 import weldnn
 from tests.formats.onnx.models import assert_close, normal, one_node, parse, run, run_onnxruntime
 from tests.formats.onnx.samples import BYTES, CHANNELS, FILTERS, MIDDLE, SIGNED, STEP, WHOLE, X
+from tests.formats.onnx.test_trained import steps_of_outputs
 
 UNSIGNED, OTHER = (BYTES, STEP, MIDDLE), (BYTES[::-1, :, :1], STEP * 2, np.uint8(90))
 RESULT, BY_CHANNEL = (STEP * 3, np.uint8(100)), (CHANNELS[0] / 99, np.int8([0] * 4))
@@ -149,7 +150,7 @@ def small_network():
 
 
 @pytest.mark.parametrize("form", ["QOperator QUInt8", "QOperator QInt8", "QDQ QInt8", "QDQ QUInt16", "dynamic QUInt8"])
-def test_what_onnxruntimes_quantiser_writes(fast_device, tmp_path, form):
+def test_what_onnxruntimes_quantiser_writes(device, tmp_path, form):
     tools = pytest.importorskip("onnxruntime.quantization")
     (form, kind), feeds, path = form.split(), {"x": normal(1, 4, 8, 8)}, tmp_path / "quantised.onnx"
 
@@ -163,7 +164,11 @@ def test_what_onnxruntimes_quantiser_writes(fast_device, tmp_path, form):
         options = {"quant_format": tools.QuantFormat[form], "activation_type": tools.QuantType[kind]}
         options |= {"per_channel": True, "reduce_range": True}  # Without VNNI, onnxruntime saturates on full weights.
         tools.quantize_static(small_network(), path, Pictures([feeds]), **options)
-    assert_close(run(path, feeds, fast_device), run_onnxruntime(path, feeds, "DISABLE_ALL"), 1.01 / 255)
+    results, expected = run(path, feeds, device), run_onnxruntime(path, feeds, "DISABLE_ALL")
+    gives_bytes = form != "dynamic" and kind != "QUInt16"
+    steps = steps_of_outputs(onnx.load(path)) if gives_bytes else [np.abs(y).max() / 255 for y in expected]
+    for result, wanted, step in zip(results, expected, steps, strict=True):  # Averages of four have exact ties.
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=1.01 * step, strict=True)
 
 
 @pytest.mark.parametrize(

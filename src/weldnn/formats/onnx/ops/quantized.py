@@ -90,10 +90,10 @@ def dequantize(
 @converts("DynamicQuantizeLinear", outputs=3)
 def dynamic_quantize(b: Tracer, x: Value) -> tuple[Value, Value, Value]:
     """The range includes 0. A tensor of zeros gets a scale of 1, as in onnxruntime."""
-    low, high = (b.map(kind, b.reduce(x, kind, keepdims=False), 0) for kind in ("min", "max"))
+    low, high = (b.map(kind, b.reduce(x, kind), 0) for kind in ("min", "max"))
     scale = b.map("where", b.map("equal", low, high), 1, (high - low) / 255)
     zero = b.activation(b.map("round", -low / scale), "clip", floor=0, ceiling=255)
-    return b.apply(Quantize(UINT8), x, scale, zero), scale, b.cast(zero, UINT8)
+    return b.apply(Quantize(UINT8), x, scale, zero), b.reshape(scale, ()), b.reshape(b.cast(zero, UINT8), ())
 
 
 def _centred(b: Tracer, x: Value, zero: Value | None, axis: int) -> Value:
