@@ -4,16 +4,20 @@ import functools
 import importlib
 import pkgutil
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import triton
 
 import weldnn.kernels
 from tests.harness import Case
+from tests.kernels import test_fused_layers as fused
+from tests.kernels.eight_bits import FP8, STEP, layer, quantized
 from tests.kernels.test_families import ALONE
 from tests.kernels.test_recurrent import Layer
-from weldnn.compiler import planner
-from weldnn.compiler.assemble import Choice
+from weldnn.compiler import fusion, planner
+from weldnn.compiler.assemble import Assembly, Choice
 from weldnn.graph.elements import FP16
 from weldnn.graph.ops.preprocessing import COLUMNS, ReadPictures
 from weldnn.kernels.common.call import Target
@@ -32,6 +36,11 @@ def conv(t):
     return t.activation(t.conv(t.x(8, 64, 28, 28), t.w(64, 64, 3, 3), t.w(64), padding=1), "swish")
 
 
+def eight_bits(t, dtype=np.int8):
+    x = quantized(t, t.x(8, 64, 28, 28), STEP, 0, dtype)
+    return layer(t, x, (64, 64, 3, 3), dtype=dtype, residual=x)
+
+
 def pictures(t, cubic=False, rounded=False):
     return t.apply(
         ReadPictures((32, 32), cubic or not rounded, 0, False, cubic, rounded), t.cast(t.x(2, COLUMNS), "int64")
@@ -47,6 +56,15 @@ SAMPLES = {
     "conv tf32": ("conv", conv, "tf32", TILE),
     "conv_tma": ("conv_tma", conv, "fp16", TILE._replace(box=(1, 8, 8))),
     "conv_tma in parts": ("conv_tma", conv, "fp16", TILE._replace(rows=80, box=(1, 4, 20))),
+    "conv int8": ("conv", eight_bits, "fp16", TILE._replace(depth=64)),
+    "conv_tma int8": ("conv_tma", eight_bits, "fp16", TILE._replace(depth=64, box=(1, 8, 8))),
+    "conv fp8": ("conv", lambda t: eight_bits(t, FP8), "fp16", TILE._replace(depth=64)),
+    "fused chain": ("chain", fused.bottleneck, "fp16", None),
+    "fused chain int8": ("chain", fused.eight_bit_bottleneck, "fp16", None),
+    "fused separable": ("separable", fused.inverted, "bf16", None),
+    "fused conv_pool": ("conv_pool", fused.eight_bit_stem, "fp16", None),
+    "fused load": ("conv", fused.preactivation, "fp16", None),
+    "integer matmul": ("matmul", ALONE["integer matmul"], "fp32", None),
     "depthwise": ("depthwise", lambda t: t.conv(t.x(1, 32, 8, 8), t.w(32, 1, 3, 3), groups=32), "fp16", None),
     "matmul": ("matmul", lambda t: t.matmul(t.x(2, 64, 64), t.x(2, 64, 64)), "fp16", None),
     "pointwise": ("pointwise", lambda t: t.activation(t.x(64, 512) + t.x(512), "mish"), "fp32", None),
@@ -78,9 +96,15 @@ def ptx(sample, arch):
     name, draw, precision, config = SAMPLES[sample]
     target = Target(arch, shared_memory=SHARED_MEMORY[arch])
     lowered = (draw if isinstance(draw, Case) else Case(draw)).lower(precision, target)
+    if sample.startswith("fused"):
+        offers = [one.work for one in fusion.offers(lowered.apart, target)]
+        own = [work for work in offers if work.task.call(work.task.untuned(target)).function.__name__ == name]
+        lowered = replace(lowered, work=[max(own, key=lambda work: len(work.label))])
     choices = planner.untuned(lowered, target)
-    plan = planner.assemble(lowered, [*choices[:-1], Choice(config) if config else choices[-1]]).plan
-    compiled = compile_all([kernel for kernel in plan.kernels if kernel.name == name], arch)
+    assembly = Assembly()
+    for work, choice in zip(lowered.work, [*choices[:-1], Choice(config) if config else choices[-1]], strict=True):
+        assembly.add(work, choice)
+    compiled = compile_all({launch.kernel for launch in assembly.launches if launch.kernel.name == name}, arch)
     assert compiled, f"the graph does not launch {name}"
     for outputs, metadata in compiled:
         assert bytes(outputs["cubin"]).startswith(b"\x7fELF")
@@ -89,12 +113,19 @@ def ptx(sample, arch):
     return "".join(outputs["ptx"] for outputs, _ in compiled)
 
 
+COPY = r"cp\.async\.c[ag]\.shared\.global\S* \[[^]]*\], \[[^]]*\], (\w+)"
+
+
 def products(code):
     return re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", code)
 
 
+def oldest_for(sample):
+    return 90 if "tma" in sample else 89 if "fp8" in sample else 80 if "fused" in sample else 0
+
+
 @pytest.mark.parametrize(
-    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if "tma" not in s or arch >= 90]
+    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if arch >= oldest_for(s)]
 )
 def test_it_compiles_without_float_atomics(sample, arch):
     code = ptx(sample, arch)
@@ -112,6 +143,14 @@ def test_products_use_the_tensor_cores(arch):
     assert len(thrice) == 3 * len(once) or (arch == 100 and len(thrice) > len(once))
 
 
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
+def test_eight_bits_use_their_own_instructions_and_wide_loads(arch):
+    for sample, type in [("conv int8", "s8|i8"), ("conv fp8", "e4m3|f8")][: 1 + (arch >= 89)]:
+        found = products(code := ptx(sample, arch))
+        assert found and all(re.search(type, instruction) for instruction in found), sample
+        assert {int(size, 0) for size in re.findall(COPY, code)} == {16}, sample
+
+
 @pytest.mark.parametrize("sample", ["conv fp16", "conv bf16 split", "conv fp32", "conv tf32", "matmul"])
 def test_products_without_tensor_cores_are_summed_in_float32(sample):
     code = ptx(sample, 75)
@@ -122,7 +161,7 @@ def test_products_without_tensor_cores_are_summed_in_float32(sample):
 @pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
 def test_an_aligned_convolution_copies_16_bytes_at_a_time(arch):
     for sample in "conv fp16", "conv tf32", "conv fp32":
-        sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global\S* \[[^]]*\], \[[^]]*\], (\w+)", ptx(sample, arch))
+        sizes = re.findall(COPY, ptx(sample, arch))
         assert {int(size, 0) for size in sizes} == {16}, sample
 
 

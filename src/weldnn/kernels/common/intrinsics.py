@@ -201,8 +201,10 @@ def no_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr, ELEMENT: tl.constexpr) ->
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """`total + a @ b` on the tensor cores, if Triton uses them. Float32 takes three passes, for its full accuracy."""
-    if ELEMENT == "i8":
+    """`total + a @ b` on the tensor cores, if Triton uses them. Float32 takes three passes, for 21 of its 24 bits."""
+    if ELEMENT == "i8" and arch() < 80:  # Float32 holds one step's sums exactly.
+        return total + tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee").to(tl.int32)
+    elif ELEMENT == "i8":
         return tl.dot(a, b, total, out_dtype=tl.int32)
     elif arch() < 80:
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
