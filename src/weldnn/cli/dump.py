@@ -19,7 +19,7 @@ class Stages:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             earlier = {path for pattern in _FILES for path in folder.glob(pattern)}
-            is_dump = (folder / "graph-0-as-read.txt") in earlier
+            is_dump = any(folder.glob("graph-0*-as-read.txt"))
             if set(folder.iterdir()) - (earlier if is_dump else set()):
                 raise InputError(f"--dump {folder} holds other files: give a new or empty folder")
             for path in earlier:
@@ -27,7 +27,7 @@ class Stages:
 
     def add(self, name: str, graph: Graph) -> None:
         if self._folder:
-            _write(self._folder / f"graph-{self._count}-{name.replace(' ', '-')}.txt", [str(graph)])
+            _write(self._folder / f"graph-{self._count:02}-{name.replace(' ', '-')}.txt", [str(graph)])
             self._count += 1
 
 

@@ -183,7 +183,9 @@ class Feed:
     def _connect(self, reopened: bool) -> str:
         """Passes on one connection's frames. Gives why it broke, or nothing if it is not to be opened again."""
         try:
-            container = self._av.open(self._address, metadata_errors="replace", **self._opening())
+            container = self._av.open(self._address, **self._opening())
+        except UnicodeDecodeError:
+            return "its metadata is not UTF-8, which this release of PyAV cannot read"
         except (self._av.FFmpegError, OSError) as error:
             if error.errno == errno.EIO and self._address.startswith(("https", "rtsps")):
                 return "TLS fails; if the server's certificate is its own, name that file in SSL_CERT_FILE"
