@@ -13,6 +13,7 @@ from weldnn.errors import InputError, ModelError
 from weldnn.graph.builder import Builder
 from weldnn.graph.core import Value
 from weldnn.graph.op import as_tuple
+from weldnn.graph.options import EIGHT_BITS
 from weldnn.graph.types import FLOAT16, FLOAT32, Array
 from weldnn.graph.window import Padding, Sizes
 from weldnn.net import load
@@ -179,6 +180,8 @@ def _floats(given: Mapping[str, ArrayLike]) -> dict[str, Array]:
 
 
 def _run(name: str, build: Callable[..., Any], arrays: dict[str, Array], device: str, precision: str) -> list[Array]:
+    if precision in EIGHT_BITS:
+        raise InputError(f"precision {precision!r} needs calibration, which a single operator does not take")
     b = Builder()
     try:
         with b.layer(name):

@@ -198,6 +198,7 @@ BAD = {
     "fractional split axis": (lambda **k: ops.mvn(X, 1.5, **k), "split_axis"),
     "eps": (lambda **k: ops.mvn(X, eps=-1, **k), "eps must not be negative"),
     "eps's form": (lambda **k: ops.mvn(X, eps=None, **k), "eps"),
+    "eight bits": (lambda **k: ops.mvn(X, precision="int8", **k), "'int8' needs calibration"),
     "precision": (lambda **k: ops.mvn(X, precision="int4", **k), "'int4' is none of"),
     "device": (lambda **k: ops.mvn(X, device="gpu"), "'gpu' is none of"),
 }

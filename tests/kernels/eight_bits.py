@@ -32,14 +32,10 @@ def layer(b, x, shape, zero=0, dtype=np.int8, weight_zero=0, residual=None, acti
 STEP = 0.0371
 
 
-def assert_within_a_step(results, expected, note="", is_fp8=False, layers=1):
-    """Sums in another order may round the other way, and seldom do.
-
-    The steps of fp8 grow with the value. So one layer's may reach any result of the next, however small that is.
-    """
+def assert_within_a_step(results, expected, note="", is_fp8=False):
+    """Sums in another order may round the other way, and seldom do."""
     for name, array in expected.items():
         assert results[name].shape == array.shape and len(np.unique(array)) > 8
         apart = np.abs(results[name] - array)
-        size = np.abs(array) if layers == 1 else np.abs(array).max()
-        assert (apart <= 1.001 * np.maximum(STEP, is_fp8 * size / 8)).all(), f"{name} {note}"
+        assert (apart <= 1.001 * np.maximum(STEP, is_fp8 * np.abs(array) / 8)).all(), f"{name} {note}"
         assert (apart > STEP / 1000).mean() <= 0.01, f"{name} {note}"

@@ -7,6 +7,7 @@ from tests.harness import Case, Forced, assert_close
 from tests.kernels.eight_bits import FP8, STEP, assert_within_a_step, layer, quantized, weights
 from weldnn.compiler import fusion
 from weldnn.compiler.assemble import Choice
+from weldnn.graph.evaluate import evaluate
 
 
 def conv(b, x, channels, filters, size=1, activation="relu", residual=None, **options):
@@ -134,7 +135,12 @@ def test_each_fusion_in_eight_bits_gives_what_the_layers_give_apart(kernel_devic
     with forced.program(forced.choices()) as program:
         apart = program.run(case.feeds)
     for one, results in each_fused(case, kernel_device):
-        assert_within_a_step(results, apart, one.work.label, "fp8" in name, layers=3)
+        if "fp8" in name:  # The tensor cores' sums are short, so one layer's other rounding moves many of the next's.
+            for key, expected in evaluate(case.graph, case.feeds, np.float64).items():
+                own, baseline = (np.abs(y[key] - expected).mean() for y in (results, apart))
+                assert own <= 2 * baseline + np.abs(expected).mean() / 256, one.work.label
+        else:
+            assert_within_a_step(results, apart, one.work.label)
         kinds.add(type(one.work.task).__name__)
     assert EIGHT_BITS[name][1] in kinds
 

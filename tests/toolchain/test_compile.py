@@ -64,6 +64,7 @@ SAMPLES = {
     "fused separable": ("separable", fused.inverted, "bf16", None),
     "fused conv_pool": ("conv_pool", fused.eight_bit_stem, "fp16", None),
     "fused load": ("conv", fused.preactivation, "fp16", None),
+    "int8 of two numbers": ("rowwise", lambda t: quantized(t, t.softmax(t.x(1, 2)), STEP), "fp32", None),
     "integer matmul": ("matmul", ALONE["integer matmul"], "fp32", None),
     "depthwise": ("depthwise", lambda t: t.conv(t.x(1, 32, 8, 8), t.w(32, 1, 3, 3), groups=32), "fp16", None),
     "matmul": ("matmul", lambda t: t.matmul(t.x(2, 64, 64), t.x(2, 64, 64)), "fp16", None),

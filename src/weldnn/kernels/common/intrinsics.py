@@ -177,7 +177,7 @@ def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def saturate(x: tl.tensor, TYPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
     """Rounds float32 to the nearest value of a narrow integer type."""
-    if arch() > 0 and tl.int8 == TYPE:  # The assembler makes one instruction of two roundings and their packing.
+    if arch() > 0 and tl.int8 == TYPE and x.numel >= 4:  # The assembler makes one instruction of each two roundings.
         return tl.inline_asm_elementwise(
             "{ .reg .s32 a, b, c, d; .reg .b32 high; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2;"
             " cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; cvt.pack.sat.s8.s32.b32 high, d, c, 0;"
