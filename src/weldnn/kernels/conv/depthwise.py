@@ -161,6 +161,14 @@ class Depthwise(Task[Config]):
             strips = self._strips(run)
             for config in _tiles(width, self.x.element.size, run, sums):
                 programs.append((config, cdiv(strips, config.rows) * cdiv(width, config.columns)))
+        if target.arch == 90:  # There, four channels to a thread and long runs were timed to be fastest.
+            programs.sort(
+                key=lambda pair: (
+                    pair[0].run != 7,
+                    pair[0].run != 4,
+                    pair[0].rows * pair[0].columns != 128 * pair[0].warps,
+                )
+            )
         return programs
 
     def call(self, config: Config) -> Call:

@@ -302,6 +302,8 @@ def _overlaps(problem: Extents) -> bool:
 def _untuned_configs(problem: Extents, target: Target) -> list[ConvConfig]:
     # The tiles are sized for sm_90, whose tensor cores read their operands from shared memory.
     configs = list(_pointer_configs(problem, target, _UNTUNED_TILES, lean=target.arch != 90))
+    if target.arch == 90 and _overlaps(problem) and problem.channels[0] <= 32:
+        configs = [config._replace(cached=True) for config in configs]
     deep = problem.windows[0].taps > 1 or problem.channels[0] >= 256
     if deep and target.arch == 90:  # Other generations' use of TMA is left to the tuner, which checks it.
         configs += _tma_configs(problem, target, _UNTUNED_TMA_TILES, _usual_box)

@@ -244,6 +244,8 @@ class Reduction(Task[Config]):
             wanted = fill * target.sms // cdiv(height, rows) if self._splits else 1
             split = max(1, min(wanted, length // (4 * columns), 4 * columns))
             configs.append(Config(rows, columns, warps, split if split > 2 or length > 32 * columns else 1))
+        if run >= 64 and length <= 256 and height >= 128 * target.sms:  # Many short sums, as in a batch's last pooling.
+            configs.insert(0, configs.pop(5))
         return list(dict.fromkeys(configs))
 
     def call(self, config: Config) -> Call:
