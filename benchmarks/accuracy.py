@@ -202,6 +202,9 @@ def theirs(model, samples, kind, method):
 
 def ours(model, samples, precision, device):
     net = weldnn.load(model, device=device, precision=precision, calibration=samples)
+    if scales := net._options.scales:
+        sensitive = sum("rounding" in reason for reason in scales.reasons.values())
+        print(f"  {precision}: {len(scales.layers)} products in 8 bits; {sensitive} read floats for accuracy's sake")
     return lambda x: next(iter(net.run(x).values()))
 
 
