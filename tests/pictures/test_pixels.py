@@ -84,6 +84,7 @@ def test_heic_is_read_upright_or_its_library_is_named(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"cut\.heic: cannot decode"):
         pixels(path.read_bytes()[:-200], "cut.heic")
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)  # imageio may have registered it.
     with pytest.raises(InputError, match=r"photo\.heic: HEIC needs pillow-heif: pip install"):
         pixels(path)
 
