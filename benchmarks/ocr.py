@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import weldnn
-from weldnn.net.programs import Programs
+from weldnn.net import programs
+from weldnn.net.ladder import Ladder
 from weldnn.toolchain import build
 
 WORDS = """the of and invoice total amount payable 2024 17.50 number street river garden morning letter between
@@ -59,10 +60,15 @@ def read(pictures):
     engine, results, rows = RapidOCR(params={"Global.log_level": "error"}), [], []
     start = time.perf_counter() - start
     for picture in pictures:
-        with timing(Programs, "_plan") as plans, timing(build, "_packed") as compiles:
+        with (
+            timing(Ladder, "_plan_ahead") as ahead,
+            timing(programs.Programs, "_plan") as later,
+            timing(programs, "_made") as plans,
+            timing(build, "_packed") as compiles,
+        ):
             began = time.perf_counter()
             results.append(engine(picture))
-            rows.append(((time.perf_counter() - began) * 1e3, sum(plans) * 1e3, len(plans), len(compiles)))
+            rows.append(((time.perf_counter() - began) * 1e3, sum(ahead + later) * 1e3, len(plans), len(compiles)))
     return start, results, np.array(rows)
 
 

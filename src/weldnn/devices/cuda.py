@@ -1,18 +1,15 @@
 """The `cuda` device."""
 
-import contextlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from weldnn.compiler import planner
 from weldnn.compiler.assemble import Choice
 from weldnn.compiler.lowering import Lowered
 from weldnn.devices.base import isolating
-from weldnn.errors import DeviceError, ModelError
+from weldnn.errors import DeviceError
 from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
-from weldnn.plan.kernel import Kernel
 from weldnn.runtime.executable import Executable
 from weldnn.runtime.gpu import Gpu
 from weldnn.runtime.workspace import Workspace
@@ -41,16 +38,17 @@ class CudaDevice:
             tuner.schedule(executable)
             return executable
 
-    def compile_ahead(self, graphs: Iterator[Graph]) -> None:
-        """If the first of these needs a kernel that is not compiled, compiles those of all."""
-
-        def kernels(some: Iterator[Graph]) -> Iterator[Kernel]:
-            for graph in some:
-                with contextlib.suppress(ModelError):
-                    lowered = planner.lower(graph, self.options, self.loader.target)
-                    yield from planner.assemble(lowered, planner.untuned(lowered, self.loader.target)).plan.kernels
-
-        self.loader.compile_ahead(kernels(itertools.islice(graphs, 1)), kernels(graphs), every=True)
+    def prepare_together(self, graphs: Sequence[Graph]) -> Iterator[Executable]:
+        """Untuned. The kernels of all are compiled side by side."""
+        target, self._has_planned = self.loader.target, True
+        lowered = [planner.lower(graph, self.options, target) for graph in graphs]
+        choices = [planner.untuned(one, target) for one in lowered]
+        plans = [planner.assemble(*pair).plan for pair in zip(lowered, choices, strict=True)]
+        self.loader.compile_ahead([kernel for plan in plans for kernel in plan.kernels], ())
+        for pair in zip(lowered, choices, strict=True):
+            with self.loader.gpu:
+                executable = self.load(*pair)
+            yield executable
 
     def load(self, lowered: Lowered, choices: list[Choice], expect_more_sizes: bool = False) -> Executable:
         """A kernel that does not fit this GPU gives way to its task's next candidate, or to its layers apart."""

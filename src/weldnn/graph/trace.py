@@ -14,7 +14,7 @@ from weldnn.errors import ModelError
 from weldnn.graph.builder import Builder, Operand
 from weldnn.graph.constant import Constant, remembered
 from weldnn.graph.core import Graph, Node, Value
-from weldnn.graph.counts import Size
+from weldnn.graph.counts import Size, Undecided
 from weldnn.graph.op import Composite, Op, Primitive, as_tuple
 from weldnn.graph.ops.pointwise import Cast, Map
 from weldnn.graph.ops.quantize import Dequantize
@@ -38,6 +38,9 @@ class DataDependentShape(Exception):
 
 class Tracer(Builder):
     """A builder whose values have types. It holds primitives only, and none whose inputs are all constant."""
+
+    assumes = False
+    """Whether the host knows the counts before a run, and can check what is assumed of them."""
 
     def __init__(self, answers: Iterable[Array] = ()) -> None:
         super().__init__()
@@ -70,6 +73,14 @@ class Tracer(Builder):
     def count(self, value: Value, most: int) -> Size:
         """The one integer of a tensor, from 0 to `most`, as the size of an axis."""
         return int(self.known(value).item())
+
+    def assume(self, size: Size) -> None:
+        """The graph is only for runs in which this is not negative."""
+        raise Undecided
+
+    def assume_equal(self, a: Size, b: Size) -> None:
+        self.assume(a - b)
+        self.assume(b - a)
 
     def size(self, value: Value, axis: int) -> int:
         """One size of a value. A composite that reads sizes only so is expanded again only when one of them changes."""

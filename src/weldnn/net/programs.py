@@ -94,6 +94,23 @@ class Programs:
         shapes = dict(zip(feeds, key, strict=True))
         return self._plan(key, feeds, lambda: self._first(shapes, tune=False))
 
+    def program(self, key: Hashable, feeds: Mapping[str, Any], graph: Callable[[], Any]) -> Any:
+        """The one that is kept under this key, or else a new one of this concrete graph."""
+
+        def make() -> Entry:
+            return Entry(_made(lambda: self.device.prepare(graph(), False)))
+
+        return (self._recent.get(key) or self._plan(key, feeds, make)).program
+
+    def plan_together(self, graphs: Mapping[Hashable, Graph]) -> None:
+        """On a GPU, before the first run. Unlike the other methods, it takes its own turns."""
+        with self.turns.planning:
+            programs = self.device.prepare_together([*graphs.values()])  # type: ignore[attr-defined]
+            for key in graphs:
+                entry = Entry(_made(lambda: next(programs)))
+                with self.turns.running:
+                    self._recent.add(key, entry)
+
     def run(self, feeds: Mapping[str, Array], run: Callable[[Any, Any], Any] | None = None) -> dict[str, Array]:
         """On host arrays. `run` stands for a program's own."""
         run = run or (lambda program, given: program.run(given))

@@ -20,7 +20,7 @@ from weldnn.errors import InputError
 from weldnn.graph.core import suggestion
 from weldnn.graph.types import Array, TensorSpec
 from weldnn.net import Net, load, signature
-from weldnn.net.ahead import compile_ahead
+from weldnn.net.ladder import Ladder
 from weldnn.onnxruntime import _providers
 from weldnn.onnxruntime._binding import IOBinding
 from weldnn.onnxruntime._errors import Partial, error, invalid, raising, state
@@ -54,6 +54,7 @@ class InferenceSession(Partial):
         self._model = Model(path_or_bytes, options._sizes)
         self._specs = self._model.inputs | self._model.overridable
         self._profiled: tuple[Net, dict[str, Any]] | None = None
+        self._first_run = threading.Lock()
         self.set_providers(providers, provider_options)
         if path := options.optimized_model_filepath:
             warnings.warn(f"{path} is a copy of the model: weldnn writes no optimised ONNX", UserWarning, stacklevel=2)
@@ -69,7 +70,7 @@ class InferenceSession(Partial):
         self._place, self._nets = place, {frozenset[str](): net}
         """By the initializers that a run overrides."""
         self._where: Where = gpu.index if gpu else None
-        self._has_run = False
+        self._ladders: dict[Net, Ladder | None] = {}
 
     def get_providers(self) -> list[str]:
         return list(self.get_provider_options())
@@ -212,20 +213,27 @@ class InferenceSession(Partial):
             raise error("the run was ended by its options' `terminate`", state.Fail, *kinds)
         with raising(state.Fail, *kinds):
             net = self._net(frozenset(feeds.keys() - graph.specs.keys()))
-            if not self._has_run:  # Such programs name no shapes beforehand, and expect no wait at a new one.
-                self._has_run = True
-                if not any(spec.is_sequence for spec in specs.values()):
-                    compile_ahead(net, {name: x.shape for name, x in feeds.items()})
+            on_host = not out and all(isinstance(x, np.ndarray) and x.size for x in feeds.values())
+            ladder = self._ladder(net, feeds) if on_host else None
             direct = {name: value._array for name, value in out.items() if value._where in (None, self._where)}
             if not all(isinstance(x, np.ndarray | list) for x in (*feeds.values(), *direct.values())):
                 copies().wait(self._where, self._place.stream)  # Bare memory does not say who is still writing it.
-            results = net.run(feeds, out=direct or None)
+            results = (ladder and ladder.run(feeds)) or net.run(feeds, out=direct or None)
             for name in out.keys() - direct.keys():
                 signature.check_out({name: out[name]._array}, results)
                 out[name].update_inplace(OrtValue(results[name]))
         if self._options.enable_profiling:
             self._profiled = net, {name: copy.deepcopy(_on_host(x)) for name, x in feeds.items()}
         return [results[name] for name in names]
+
+    def _ladder(self, net: Net, feeds: Mapping[str, Array]) -> Ladder | None:
+        """Such programs name no shapes beforehand, and expect no wait at a new one."""
+        if net not in self._ladders:
+            with self._first_run:
+                if net not in self._ladders:
+                    is_exact = self._options._entries.get("weldnn.exact_plans") == "1"
+                    self._ladders[net] = None if is_exact else Ladder.of(net, {n: x.shape for n, x in feeds.items()})
+        return self._ladders[net]
 
     def _net(self, overridden: frozenset[str]) -> Net:
         if overridden not in self._nets:

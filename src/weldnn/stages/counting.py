@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,10 @@ class Counted(Value):
 
 
 class Counting(Tracer):
-    def __init__(self) -> None:
+    def __init__(self, plain: Tracer | None = None, rules: Callable[..., list[Padded]] = padding.apply) -> None:
         super().__init__()
-        self.plain = Tracer()
+        self.plain, self._rules = plain or Tracer(), rules
+        self.assumes = self.plain.assumes
         self.answers: Iterator[Constant] = iter(())
         self.fitted = False
         """Whether capacities have been fitted to the counts, so that no tensor is too large to work at."""
@@ -95,6 +96,9 @@ class Counting(Tracer):
     def count(self, value: Value, most: int) -> Size:
         return count_of(self.padded(value).value, 0, most)
 
+    def assume(self, size: Size) -> None:
+        self.plain.assume(size)
+
     def reshape(self, x: Operand, sizes: Iterable[Size]) -> Value:
         return self.apply(Reshape(tuple(map(_size, sizes))), x)
 
@@ -122,7 +126,7 @@ class Counting(Tracer):
     def _primitive(self, op: Primitive, values: tuple[Counted, ...]) -> tuple[Value, ...]:
         from_data = any(x.from_data or (x.dtype.kind == "f" and not x.constant) for x in values)
         if counts_in(_flattened([*vars(op).values(), *(x.shape for x in values)])):
-            results = padding.apply(self.plain, op, list(map(self.padded, values)))
+            results = self._rules(self.plain, op, list(map(self.padded, values)))
             if not self.fitted and any(y.counted and math.prod(y.value.shape) > MOST_PADDED for y in results):
                 raise Unbounded
             return tuple(self.of_padded(y, from_data) for y in results)

@@ -90,12 +90,13 @@ def _positions(b: Tracer, size: Size, axis: int, rank: int) -> Value:
     return b.reshape(b.constant(np.arange(length)), _with((1,) * rank, axis, length))
 
 
-def _filled(b: Tracer, x: Padded, axes: Iterable[int], fill: float | Value) -> Value:
+def filled(b: Tracer, x: Padded, axes: Iterable[int], fill: float | Value) -> Value:
     """With a number past the counts of these axes."""
-    value = x.value
-    for axis in set(axes).intersection(x.counted):
-        value = b.map("where", _positions(b, x.shape[axis], axis, value.rank) < x.shape[axis].value, value, fill)
-    return value
+    counted = sorted(set(axes).intersection(x.counted))
+    within = [_positions(b, x.shape[axis], axis, len(x.shape)) < x.shape[axis].value for axis in counted]
+    if not within:
+        return x.value
+    return b.map("where", functools.reduce(functools.partial(b.map, "bit_and"), within), x.value, fill)
 
 
 def _picked(b: Tracer, value: Value, axis: int, index: Value, valid: Value | None = None) -> Value:
@@ -110,6 +111,9 @@ def _conformed(b: Tracer, x: Padded, axis: int, size: Size, broadcasts: bool = F
     if same(own := x.shape[axis], size):
         return x
     require(counts.may_equal([own], [size]) or (broadcasts and counts.may_equal([own], [1])), MISMATCH)
+    if b.assumes:
+        b.assume_equal(own, size)
+        return Padded(_resized(b, x.value, axis, capacity(size)), _with(x.shape, axis, size))
     index, n = _positions(b, size, axis, len(x.shape)), scalar(b, own)
     valid = b.map("equal", n, scalar(b, size))
     if broadcasts:
@@ -117,11 +121,11 @@ def _conformed(b: Tracer, x: Padded, axis: int, size: Size, broadcasts: bool = F
     return Padded(_picked(b, x.value, axis, index, valid), _with(x.shape, axis, size))
 
 
-def _common(sizes: Iterable[Size], broadcasts: bool) -> Size:
+def _common(b: Tracer, sizes: Iterable[Size], broadcasts: bool) -> Size:
     sizes = [size for size in sizes if not (broadcasts and same(size, 1))] or [1]
     if fixed := [size for size in sizes if not isinstance(size, Count)]:
         return fixed[0]
-    if not broadcasts:
+    if not broadcasts or b.assumes:
         return sizes[0]
     return functools.reduce(lambda m, n: m if same(m, n) else counts.choose("equal", m, 1, n, m), sizes)
 
@@ -135,7 +139,7 @@ def _aligned(
     xs = [Padded(b.reshape(x.value, more + x.value.shape), more + x.shape) for x, more in zip(xs, ones, strict=True)]
     apart = {axis % rank for axis in apart}
     for axis in range(rank):
-        shape.append(size := 1 if axis in apart else _common((x.shape[axis] for x in xs), broadcasts))
+        shape.append(size := 1 if axis in apart else _common(b, (x.shape[axis] for x in xs), broadcasts))
         if axis not in apart:
             xs = [x if broadcasts and same(x.shape[axis], 1) else _conformed(b, x, axis, size, broadcasts) for x in xs]
     return list(xs), tuple(shape)
@@ -157,7 +161,7 @@ def _expand(b: Tracer, op: Expand, x: Padded) -> Padded:
     rank = max(len(x.shape), len(op.shape))
     own, wanted = ((1,) * (rank - len(shape)) + tuple(shape) for shape in (x.shape, op.shape))
     x = Padded(b.reshape(x.value, (1,) * (rank - len(x.shape)) + x.value.shape), own)
-    shape = tuple(_common(sizes, broadcasts=True) for sizes in zip(own, wanted, strict=True))
+    shape = tuple(_common(b, sizes, broadcasts=True) for sizes in zip(own, wanted, strict=True))
     for axis, size in enumerate(shape):
         x = x if same(own[axis], 1) else _conformed(b, x, axis, size, broadcasts=True)
     return Padded(b.apply(Expand(tuple(map(capacity, shape))), x.value), shape)
@@ -169,12 +173,23 @@ def _runs(shape: Sequence[Size]) -> list[Size]:
     return [math.prod(shape[start:end]) for start, end in itertools.pairwise(cuts)]
 
 
+def _quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size:
+    left, others = list(factors), []
+    for n in divisors:
+        if (index := next((i for i, m in enumerate(left) if same(m, n) and counts.at_most(1, n)), None)) is None:
+            others.append(n)
+        else:
+            del left[index]
+    exact = counts.divided(math.prod(left), math.prod(others))
+    return math.prod(left) // math.prod(others) if exact is None else exact
+
+
 @_rule(Reshape)
 def _reshape(b: Tracer, op: Reshape, x: Padded) -> Padded:
     size, given = math.prod(x.shape), [n for n in op.shape if not same(n, -1)]
     require(all(n >= 0 for n in given) and len(op.shape) <= len(given) + 1, f"cannot reshape to {op.shape}")
-    if len(given) < len(op.shape) and (rest := counts.divided(size, math.prod(given))) is None:
-        rest = size // math.prod(given)
+    if len(given) < len(op.shape):
+        rest = _quotient(x.shape, given)
     shape = tuple(rest if same(n, -1) else n for n in op.shape)
     old, new, room = _runs(x.shape), _runs(shape), tuple(map(capacity, shape))
     if len(old) == len(new) and all(map(same, old, new)):
@@ -186,7 +201,9 @@ def _reshape(b: Tracer, op: Reshape, x: Padded) -> Padded:
     for run in reversed(old[1:]):
         outer = flat / scalar(b, maximum(run, 1))
         flat, index, pitch = outer, index + (flat - outer * scalar(b, run)) * pitch, pitch * capacity(run)
-    valid = b.map("equal", scalar(b, size), scalar(b, math.prod(shape)))
+    if b.assumes:
+        b.assume_equal(size, math.prod(shape))
+    valid = None if b.assumes else b.map("equal", scalar(b, size), scalar(b, math.prod(shape)))
     index = b.reshape(index + flat * pitch, (-1,))
     return Padded(b.reshape(_picked(b, b.reshape(x.value, (x.value.type.size,)), 0, index, valid), room), shape)
 
@@ -247,7 +264,7 @@ def _index(b: Tracer, indices: Padded, n: Size, outside: int, unused: int) -> Va
     at, size = b.cast(indices.value, INT64), scalar(b, n)
     at = b.map("where", at < 0, at + size, at)
     at = b.map("where", b.map("bit_and", at >= 0, at < size), at, outside)
-    return _filled(b, indices._replace(value=at), indices.counted, unused)
+    return filled(b, indices._replace(value=at), indices.counted, unused)
 
 
 def _narrow(indices: Padded) -> Padded:
@@ -289,19 +306,19 @@ def _scatter(b: Tracer, op: Scatter, x: Padded, indices: Padded, updates: Padded
 def _reduce(b: Tracer, op: Reduce, x: Padded) -> Padded:
     shape, dtype = tuple(1 if axis in op.axes else n for axis, n in enumerate(x.shape)), x.value.dtype
     if op.kind == "mean" and dtype.kind == "f" and counts_in(sizes := [x.shape[axis] for axis in op.axes]):
-        total = b.reduce(b.cast(_filled(b, x, op.axes, 0), np.promote_types(dtype, FLOAT32)), "sum", op.axes)
+        total = b.reduce(b.cast(filled(b, x, op.axes, 0), np.promote_types(dtype, FLOAT32)), "sum", op.axes)
         return Padded(b.cast(total / b.cast(scalar(b, math.prod(sizes)), total.dtype), dtype), shape)
-    return Padded(b.apply(op, _filled(b, x, op.axes, neutral(op.kind, dtype))), shape)
+    return Padded(b.apply(op, filled(b, x, op.axes, neutral(op.kind, dtype))), shape)
 
 
 @_rule(Softmax)
 def _softmax(b: Tracer, op: Softmax, x: Padded) -> Padded:
-    return Padded(b.apply(op, _filled(b, x, op.axes, -math.inf)), x.shape)
+    return Padded(b.apply(op, filled(b, x, op.axes, -math.inf)), x.shape)
 
 
 @_rule(CumSum)
 def _running_sum(b: Tracer, op: CumSum, x: Padded) -> Padded:
-    return Padded(b.apply(op, _filled(b, x, [op.axis], 0)), x.shape)
+    return Padded(b.apply(op, filled(b, x, [op.axis], 0)), x.shape)
 
 
 @_rule(TopK)
@@ -309,7 +326,7 @@ def _top_k(b: Tracer, op: TopK, x: Padded) -> list[Padded]:
     """The padding ranks last, since of equal values the earlier comes first."""
     require(0 <= op.k <= x.shape[op.axis], f"cannot take {op.k} of {x.shape[op.axis]} elements")
     last = neutral("max" if op.largest else "min", x.value.dtype)
-    ranked = _filled(b, x, [op.axis], math.nan if last == math.inf else last)
+    ranked = filled(b, x, [op.axis], math.nan if last == math.inf else last)
     results = b.apply_many(replace(op, k=min(capacity(op.k), ranked.shape[op.axis])), [ranked], 2)
     return [Padded(y, _with(x.shape, op.axis, op.k)) for y in results]
 
@@ -318,12 +335,12 @@ def _top_k(b: Tracer, op: TopK, x: Padded) -> list[Padded]:
 def _suppress(b: Tracer, op: Suppress, boxes: Padded, candidates: Padded) -> Padded:
     for axis, size in enumerate(candidates.shape):
         boxes = _conformed(b, boxes, axis, size)
-    return Padded(b.apply(op, boxes.value, _filled(b, candidates, candidates.counted, False)), candidates.shape)
+    return Padded(b.apply(op, boxes.value, filled(b, candidates, candidates.counted, False)), candidates.shape)
 
 
 @_rule(TruePositions)
 def _true_positions(b: Tracer, op: TruePositions, mask: Padded) -> list[Padded]:
-    return [Padded(y, y.shape) for y in b.apply_many(op, [_filled(b, mask, [0], False)], 2)]
+    return [Padded(y, y.shape) for y in b.apply_many(op, [filled(b, mask, [0], False)], 2)]
 
 
 @_rule(MatMul)
@@ -333,8 +350,8 @@ def _matmul(b: Tracer, op: MatMul, left: Padded, right: Padded) -> Padded:
     if len(right.shape) > 2:
         (left, right), shape = _aligned(b, [left, right], [-2, -1])
         batch = shape[:-2]
-    depth, last, first = _common((left.shape[-1], right.shape[-2]), False), len(left.shape) - 1, len(right.shape) - 2
-    factors = [_filled(b, _conformed(b, x, axis, depth), [axis], 0) for x, axis in ((left, last), (right, first))]
+    depth, last, first = _common(b, (left.shape[-1], right.shape[-2]), False), len(left.shape) - 1, len(right.shape) - 2
+    factors = [filled(b, _conformed(b, x, axis, depth), [axis], 0) for x, axis in ((left, last), (right, first))]
     return Padded(b.apply(op, *factors), (*batch, left.shape[-2], right.shape[-1]))
 
 
@@ -342,7 +359,7 @@ def _matmul(b: Tracer, op: MatMul, left: Padded, right: Padded) -> Padded:
 def _from_boxes(b: Tracer, op: FromBoxes, x: Padded, boxes: Padded) -> Padded:
     if x.counted or boxes.counted != [0]:
         raise Undecided
-    y = b.apply(op, x.value, _filled(b, boxes, [0], 0))
+    y = b.apply(op, x.value, filled(b, boxes, [0], 0))
     return Padded(y, (boxes.shape[0], *y.shape[1:]))
 
 

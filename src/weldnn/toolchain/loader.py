@@ -47,8 +47,8 @@ class Loader:
                 functions[kernel] = self._functions[kernel] = Function(self.gpu, kernel.name, binary)
         return functions, failures
 
-    def compile_ahead(self, needed: Iterable[Kernel], likely: Iterable[Kernel], every: bool = False) -> None:
-        """If a needed kernel must be compiled, some likely ones or `every` one are too, to save later waits."""
+    def compile_ahead(self, needed: Iterable[Kernel], likely: Iterable[Kernel]) -> None:
+        """If a needed kernel must be compiled, some likely ones are too, to save later waits."""
 
         def is_missing(kernel: Kernel) -> bool:
             return not (
@@ -57,7 +57,7 @@ class Loader:
 
         if missing := list(filter(is_missing, needed)):
             more = [kernel for kernel in dict.fromkeys(likely) if kernel not in missing and is_missing(kernel)]
-            self._ahead |= build(missing + more[: None if every else _AHEAD * jobs()], self.gpu.arch, host=self.host)
+            self._ahead |= build(missing + more[: _AHEAD * jobs()], self.gpu.arch, host=self.host)
 
     def constants(self, packings: Mapping[str, Packing]) -> dict[str, Allocation]:
         constants = {key: allocation for key in packings if (allocation := self.weights.get(key))}

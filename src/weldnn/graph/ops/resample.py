@@ -114,13 +114,13 @@ class Resize(Composite):
             taps = [self._taps(at, x.shape[axis], scale) for axis, (at, scale) in sources.items()]
             tables = [b.constant(p, INT32) for p, _ in taps] + [b.constant(w, np.float32) for _, w in taps]
             return b.apply(Interpolate(tuple(sources)), x, *tables)
-        picks = {axis: self._nearest(at).clip(0, x.shape[axis] - 1) for axis, (at, _) in sources.items()}
+        picks = {axis: self.nearest(at).clip(0, x.shape[axis] - 1) for axis, (at, _) in sources.items()}
         factors = tuple(len(picks[axis]) // n if axis in picks else 1 for axis, n in enumerate(x.shape))
         if all(np.array_equal(p, np.arange(x.shape[axis]).repeat(factors[axis])) for axis, p in picks.items()):
             return b.apply(Repeat(factors), x)
         return b.apply(Take(tuple(picks)), x, *(b.constant(p, INT32) for p in picks.values()))
 
-    def _nearest(self, at: Array) -> Array:
+    def nearest(self, at: Array) -> Array:
         at = at.round(9)  # A position that is a tie in exact arithmetic must stay one.
         match self.rounding:
             case "floor":

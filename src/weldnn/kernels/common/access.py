@@ -17,7 +17,7 @@ import triton.language as tl
 from weldnn.graph.elements import Element
 from weldnn.graph.ops.fused import Step
 from weldnn.graph.ops.quantize import Dequantize, Saturate
-from weldnn.graph.types import Array, Shape
+from weldnn.graph.types import FLOAT32, Array, Shape
 from weldnn.kernels.common.layout import Layout, Modes
 from weldnn.kernels.common.tensor import Tensor
 
@@ -108,8 +108,13 @@ class Epilogue:
 
     @property
     def has_scales(self) -> bool:
-        """Whether it quantises or dequantises. Its numbers are then passed at launch, so that layers share kernels."""
-        return any(isinstance(step.op, Saturate | Dequantize) for step in self.steps)
+        """Whether it quantises, dequantises, or has a learnt scale and shift, which have many digits.
+
+        Its numbers are then passed at launch, so that layers share kernels.
+        """
+        numbers = {x.item() for x in self.operands if not isinstance(x, Tensor) and x.dtype == FLOAT32}
+        learnt = sum(not math.isclose(x, float(f"{x:.5g}"), rel_tol=1e-7) for x in numbers)
+        return learnt > 1 or any(isinstance(step.op, Saturate | Dequantize) for step in self.steps)
 
     @property
     def scatters(self) -> bool:

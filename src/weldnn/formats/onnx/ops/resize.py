@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from weldnn.formats.onnx.ops.common import along, as_float, integers, positions, sizes_in, widened
 from weldnn.formats.onnx.table import Ints, converts
 from weldnn.graph.core import Value
-from weldnn.graph.counts import Size, Undecided, counts_in, same
+from weldnn.graph.counts import Size, Undecided, capacity, counts_in, same
 from weldnn.graph.ops.index import Gather
 from weldnn.graph.ops.resample import Resize
+from weldnn.graph.ops.shape import Repeat
 from weldnn.graph.trace import Tracer
 from weldnn.graph.types import FLOAT32, INT64, Array, normalize_axis, require
 
@@ -85,6 +86,8 @@ def upsample(
     b: Tracer, x: Value, scales: Value, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest"
 ) -> Value:
     op, sources = Resize(None, None, mode.removeprefix("bi"), "asymmetric", "floor"), {}
+    if y := _enlarged(b, op, x, list(range(x.rank)), scales, None):
+        return y
     for axis, (size, scale) in _changed(x, _by_scales(b, x, list(range(x.rank)), scales)).items():
         at = _positions(op, x.shape[axis], size, scale)
         sources[axis] = np.ceil(at) if mode == "nearest" and scale < 1 else at, scale
@@ -115,17 +118,44 @@ def resize(
     plain = mode == "linear" and x.dtype.kind == "f" and not antialias and keep_aspect_ratio_policy == "stretch"
     if plain and sizes and counts_in([*x.shape, *(wanted := sizes_in(b, sizes))]) and len(wanted) == len(chosen):
         return _linear_by_counts(b, x, dict(zip(chosen, wanted, strict=True)), coordinate_transformation_mode)
+    op = Resize(
+        None, None, mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside
+    )
+    if keep_aspect_ratio_policy == "stretch" and (y := _enlarged(b, op, x, chosen, scales, sizes)):
+        return y
     if scales:
         targets = _by_scales(b, x, chosen, scales)
     else:
         targets = _by_sizes(x, chosen, integers(b, sizes), keep_aspect_ratio_policy)
-    op = Resize(
-        None, None, mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, antialias, exclude_outside
-    )
     changed = _changed(x, targets)
     if coordinate_transformation_mode == "tf_crop_and_resize":
         return _crop_and_resize(b, op, x, targets, roi, extrapolation_value)
     return _sample(b, op, x, {a: (_positions(op, x.shape[a], *t), t[1]) for a, t in changed.items()})
+
+
+def _enlarged(b: Tracer, op: Resize, x: Value, axes: list[int], scales: Value | None, sizes: Any) -> Value | None:
+    """By whole factors, where the inputs' sizes are counts."""
+    if (
+        not b.assumes
+        or not counts_in(x.shape)
+        or len(given := b.known(scales).ravel() if scales else sizes_in(b, sizes)) != len(axes)
+    ):
+        return None
+    factors = [1] * x.rank
+    for axis, n in zip(axes, given, strict=True):
+        factor = float(n) if scales else capacity(n) / capacity(x.shape[axis])
+        if factor < 1 or not factor.is_integer():
+            return None
+        factors[axis] = int(factor)
+    if op.mode == "linear" and scales and x.dtype.kind == "f":
+        return _linear_by_counts(b, x, {axis: x.shape[axis] * factors[axis] for axis in axes}, op.coordinates)
+    if op.mode != "nearest" or op.coordinates in ("align_corners", "tf_crop_and_resize"):
+        return None
+    if not all(np.array_equal(op.nearest(_positions(op, 3, 3 * k, k)), np.arange(3).repeat(k)) for k in factors):
+        return None
+    for axis, n in () if scales else zip(axes, given, strict=True):
+        b.assume_equal(n, x.shape[axis] * factors[axis])
+    return b.apply(Repeat(tuple(factors)), x)
 
 
 def _linear_by_counts(b: Tracer, x: Value, sizes: dict[int, Size], coordinates: str) -> Value:
