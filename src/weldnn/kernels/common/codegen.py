@@ -17,7 +17,7 @@ from weldnn.kernels.common.layout import Modes
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.plan.kernel import Generated
 
-INTRINSICS = "decode", "narrow", "saturate", "widen"
+INTRINSICS = "decode", "narrow", "saturate", "widen", "zeroed"
 HEADER = f"""\
 import triton
 import triton.language as tl
@@ -88,7 +88,7 @@ class Code:
         rows, columns = self._offsets(tensor, epilogue.frame)
         if tensor.padded_to:
             columns = "c"
-            value = f"tl.where(c < {self._item(Size(epilogue.frame.width))}, {value}, {_zero(value, tensor.element)})"
+            value = f"zeroed({value}, c < {self._item(Size(epilogue.frame.width))})"
         value = _narrowed(value, tensor.element)
         address = f"{self._item(Written(tensor))} + ({rows or '0 * m'}) + ({columns or '0 * c'})"
         mask = f"rows & {self._column_mask(tensor, epilogue)}"
@@ -157,11 +157,6 @@ def _unpacked(loaded: str, element: Element) -> str:
 
 def _narrowed(value: str, element: Element) -> str:
     return f"narrow({value}, {element.name!r})" if element.is_float else value
-
-
-def _zero(like: str, element: Element) -> str:
-    """Triton converts no integer to fp8."""
-    return f"tl.zeros_like({like})" if element.is_quantized else "0"
 
 
 def _literal(number: Array) -> str:

@@ -175,6 +175,15 @@ def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def zeroed(x: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    """Zeros where it is not kept. Selecting among fp8's own bytes gives wrong code with Triton 3.6."""
+    if x.dtype == tl.float8e4nv:
+        return narrow(tl.where(kept, widen(x), 0.0), "fp8")
+    else:
+        return tl.where(kept, x, tl.zeros_like(x))
+
+
+@triton.jit
 def saturate(x: tl.tensor, TYPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
     """Rounds float32 to the nearest value of a narrow integer type."""
     if arch() > 0 and tl.int8 == TYPE and x.numel >= 4:  # The assembler makes one instruction of each two roundings.

@@ -30,8 +30,6 @@ def tiles(height: int, width: int, target: Target, widest: int = 4096) -> list[T
     shapes = [(1024, 4), (2048, 4), (512, 2), (4096, 8), (256, 2)]
     if height * width > 4096 * target.sms:
         shapes = [(1024, 4), (2048, 4), (4096, 8), (4096, 4)]
-        if target.arch == 90 and height * width > 16384 * target.sms:
-            shapes.insert(0, shapes.pop(1))
     widths = (tile_width(width, min(size, max(widest, size // power_of_two(height)))) for size, _ in shapes)
     return [Tile(size // columns, columns, warps) for (size, warps), columns in zip(shapes, widths, strict=True)]
 

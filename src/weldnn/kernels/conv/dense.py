@@ -12,6 +12,7 @@ from weldnn.graph.elements import Element
 from weldnn.graph.types import Shape
 from weldnn.kernels.common.access import fetch, pass_on
 from weldnn.kernels.common.call import Aligned, Size, Target, Task, power_of_two
+from weldnn.kernels.common.intrinsics import zeroed
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.conv.costs import in_waves
 from weldnn.kernels.conv.problem import ConvProblem, Operand
@@ -73,7 +74,7 @@ def handed_on(
 ) -> tl.tensor:
     """Applies an epilogue, storing some rows, and gives the next layer's input, with zeros past the last channel."""
     x = pass_on(out, values, fetch(out, m, c, rows, c < of.width), m, c, stored, c < of.width)
-    return tl.where(c < of.number, x, tl.zeros_like(x)) if of.ragged else x
+    return zeroed(x, c < of.number) if of.ragged else x
 
 
 class FusedConfig(NamedTuple):

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from weldnn.kernels.common.access import fetch, pass_on
 from weldnn.kernels.common.call import Aligned, Size
-from weldnn.kernels.common.intrinsics import dot
+from weldnn.kernels.common.intrinsics import dot, zeroed
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.window import Axis, origins, shifts, window_axes
 from weldnn.kernels.conv.problem import Operand
@@ -73,7 +73,7 @@ def _made(
         m, c, rows = (pixels + offset) >> 2, offset & 3, inside & deep
     columns = c < before[len(before) - 1]
     a = pass_on(before, (rows,), fetch(before, m, c, rows, columns), m, c, rows, columns)
-    return tl.where(columns if len(source.axes) == 0 else rows & columns, a, tl.zeros_like(a))
+    return zeroed(a, columns if len(source.axes) == 0 else rows & columns)
 
 
 @triton.jit
