@@ -255,6 +255,6 @@ def test_fp8_needs_a_gpu_that_has_it(stand_in, monkeypatch):
         load(classifier(), precision="fp8", device="cuda")
 
 
-def test_fp8_on_a_gpu_warns_of_its_known_fault(stand_in):
-    with pytest.warns(RuntimeWarning, match="fp8 on a GPU has a known fault"):
+def test_fp8_on_a_gpu_warns_that_it_is_unconfirmed(stand_in):
+    with pytest.warns(RuntimeWarning, match="No GPU has confirmed that fp8"):
         load(classifier(), precision="fp8", device="cuda").close()

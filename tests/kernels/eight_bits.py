@@ -2,10 +2,19 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
+from weldnn.devices.opening import open_device
+from weldnn.graph.evaluate import evaluate
 from weldnn.graph.ops.quantize import Dequantize, Quantize
+from weldnn.graph.options import Options
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+def skip_without_fp8(device):
+    if device == "cuda" and open_device(device, Options("fp16")).loader.target.arch < 89:
+        pytest.skip("this GPU has no fp8")
 
 
 def quantized(b, x, scale, zero=0, dtype=np.int8):
@@ -39,3 +48,11 @@ def assert_within_a_step(results, expected, note="", is_fp8=False):
         apart = np.abs(results[name] - array)
         assert (apart <= 1.001 * np.maximum(STEP, is_fp8 * np.abs(array) / 8)).all(), f"{name} {note}"
         assert (apart > STEP / 1000).mean() <= 0.01, f"{name} {note}"
+
+
+def assert_near_in_fp8(results, case, device, note=""):
+    """Tensor cores keep short sums, and one layer's other rounding moves many of the next's: allow one in all."""
+    for name, array in evaluate(case.graph, case.feeds, np.float64).items():
+        assert len(np.unique(array)) > 8
+        error = np.linalg.norm(results[name] - array) / np.linalg.norm(array)
+        assert error <= (2**-4 if device == "cuda" else 2**-8), f"{name} {note}"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.harness import Case, Forced
-from tests.kernels.eight_bits import FP8, STEP, assert_within_a_step, layer, quantized, weights
+from tests.kernels.eight_bits import FP8, STEP, assert_within_a_step, layer, quantized, skip_without_fp8, weights
 from weldnn import ModelError
 from weldnn.compiler.assemble import Choice
 from weldnn.compiler.rules import takes_epilogue
@@ -83,6 +83,8 @@ def check(case, results, note=""):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_quantised_layer_gives_its_definition(kernel_device, name):
+    if "fp8" in name:
+        skip_without_fp8(kernel_device)
     case = Case(CASES[name])
     check(case, case.run(kernel_device))
 
@@ -114,8 +116,10 @@ CONFIGS = {
 def test_each_form_of_the_kernel(kernel_device, name, config):
     if (name, config) == ("projection", "split"):
         name = "plain"
+    if name == "fp8":
+        skip_without_fp8(kernel_device)
     forced = Forced(case := Case(CASES[name]), kernel_device, "fp16")
-    if forced.target.arch < (90 if CONFIGS[config].box else 89 if name == "fp8" else 0):
+    if CONFIGS[config].box and forced.target.arch < 90:
         pytest.skip("this GPU is too old")
     with forced.program(forced.choices(forced.task(Convolution), Choice(CONFIGS[config]))) as program:
         check(case, program.run(case.feeds), config)

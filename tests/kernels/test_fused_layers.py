@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 from tests.harness import Case, Forced, assert_close
-from tests.kernels.eight_bits import FP8, STEP, assert_within_a_step, layer, quantized, weights
+from tests.kernels.eight_bits import (
+    FP8,
+    STEP,
+    assert_near_in_fp8,
+    assert_within_a_step,
+    layer,
+    quantized,
+    skip_without_fp8,
+    weights,
+)
 from weldnn.compiler import fusion
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.evaluate import evaluate
@@ -100,10 +109,19 @@ def test_each_fusion_gives_the_layers_results(kernel_device, name):
 
 def eight_bit_bottleneck(b, dtype=np.int8):
     zero = 0 if dtype == FP8 else -128
-    x = quantized(b, start(b, 48), STEP, zero, dtype)
+    x = quantized(b, b.x(2, 48, 9, 8), STEP, zero, dtype)
     y = layer(b, layer(b, x, (32, 48, 1, 1), 0, dtype), (32, 32, 3, 3), zero, dtype)
     y = layer(b, y, (80, 32, 1, 1), zero, dtype, residual=b.conv(x, weights(b, (80, 48, 1, 1), dtype)))
     return [b.transpose(x, (0, 2, 3, 1)) for x in (y, layer(b, y, (32, 80, 1, 1), 0, dtype))]
+
+
+def fp8_between_blocks(b):
+    """As in ResNet-50: the block's result is stored for the next shortcut, and also multiplied in the same launch."""
+    x = quantized(b, b.x(2, 256, 9, 8), STEP, 0, FP8)
+    for _ in range(2):
+        y = layer(b, layer(b, x, (64, 256, 1, 1), dtype=FP8), (64, 64, 3, 3), dtype=FP8)
+        x = layer(b, y, (256, 64, 1, 1), dtype=FP8, residual=x)
+    return b.transpose(x, (0, 2, 3, 1))
 
 
 def eight_bit_inverted(b):
@@ -120,6 +138,7 @@ def eight_bit_stem(b, dtype=np.int8):
 EIGHT_BITS = {
     "bottleneck": (eight_bit_bottleneck, "Chain"),
     "fp8 bottleneck": (lambda b: eight_bit_bottleneck(b, FP8), "Chain"),
+    "fp8 between blocks": (fp8_between_blocks, "Chain"),
     "inverted residual": (eight_bit_inverted, "Separable"),
     "stem": (eight_bit_stem, "PooledConvolution"),
     "fp8 stem": (lambda b: eight_bit_stem(b, FP8), "PooledConvolution"),
@@ -128,14 +147,15 @@ EIGHT_BITS = {
 
 @pytest.mark.parametrize("name", EIGHT_BITS)
 def test_each_fusion_in_eight_bits_gives_what_the_layers_give_apart(kernel_device, name):
+    if "fp8" in name:
+        skip_without_fp8(kernel_device)
     case, kinds = Case(EIGHT_BITS[name][0]), set()
     forced = Forced(case, kernel_device, "fp16")
-    if "fp8" in name and forced.target.arch < 89:
-        pytest.skip("this GPU has no fp8")
     with forced.program(forced.choices()) as program:
         apart = program.run(case.feeds)
     for one, results in each_fused(case, kernel_device):
-        if "fp8" in name:  # The tensor cores' sums are short, so one layer's other rounding moves many of the next's.
+        if "fp8" in name:
+            assert_near_in_fp8(results, case, kernel_device, one.work.label)
             for key, expected in evaluate(case.graph, case.feeds, np.float64).items():
                 own, baseline = (np.abs(y[key] - expected).mean() for y in (results, apart))
                 assert own <= 2 * baseline + np.abs(expected).mean() / 256, one.work.label

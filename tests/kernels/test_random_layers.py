@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.harness import Case, Forced, assert_close
-from tests.kernels.eight_bits import STEP, quantized, weights
+from tests.kernels.eight_bits import FP8, STEP, assert_near_in_fp8, quantized, skip_without_fp8, weights
 from tests.passes.test_random_graphs import WIDE
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.evaluate import evaluate
@@ -16,8 +16,9 @@ SEEDS = WIDE[: max(len(WIDE) // 5, 1)]
 
 
 class Network:
-    def __init__(self, b, seed, in_eight_bits):
-        self.b, self.random, self.in_eight_bits = b, np.random.default_rng(seed), in_eight_bits
+    def __init__(self, b, seed, dtype=None):
+        """`dtype` is that of the weights, if they are quantised."""
+        self.b, self.random, self.dtype = b, np.random.default_rng(seed), dtype
         self.channels = int(self.pick(3, 3, 4, 8, 20, 32))
         self.x = self.stored(b.x(self.pick(1, 2), self.channels, *self.random.integers(5, 15, 2)))
 
@@ -25,14 +26,16 @@ class Network:
         return choices[self.random.integers(len(choices))]
 
     def stored(self, x):
-        if not self.in_eight_bits:
+        if self.dtype is None:
             return x
+        if self.dtype == FP8:
+            return quantized(self.b, x, STEP, 0, FP8)
         zero, dtype = self.pick((0, np.int8), (-128, np.int8), (-37, np.int8), (0, np.uint8), (101, np.uint8))
         return quantized(self.b, x, STEP, zero, dtype)
 
     def product(self, x, channels, filters, size=1, stride=1, groups=1):
         shape = filters, channels // groups, size, size
-        w = weights(self.b, shape) if self.in_eight_bits else self.b.w(*shape)
+        w = self.b.w(*shape) if self.dtype is None else weights(self.b, shape, self.dtype)
         return self.b.conv(x, w, self.b.w(filters), stride=stride, padding=size // 2, groups=groups)
 
     def conv(self, filters, residual=None, **options):
@@ -93,17 +96,24 @@ def run_fused(case, device, precision, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_in_floats(kernel_device, seed):
-    case, precision = Case(lambda b: Network(b, seed, False).draw()), ("fp16", "bf16", "fp16", "tf32")[seed % 4]
+    case, precision = Case(lambda b: Network(b, seed).draw()), ("fp16", "bf16", "fp16", "tf32")[seed % 4]
     assert_close(run_fused(case, kernel_device, precision, seed), case.graph, case.feeds, precision)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_in_eight_bits(kernel_device, seed):
+def test_in_int8(kernel_device, seed):
     """The sums are exact. A rare tie is rounded the other way, and moves a few results of the later layers."""
-    case = Case(lambda b: Network(b, seed, True).draw())
+    case = Case(lambda b: Network(b, seed, np.int8).draw())
     (result,), (expected,) = (
         run_fused(case, kernel_device, "fp16", seed).values(),
         evaluate(case.graph, case.feeds, np.float64).values(),
     )
     steps = np.abs(result - expected) / STEP
     assert len(np.unique(expected)) > 4 and steps.max() < 3.01 and steps.mean() < 0.02
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_in_fp8(kernel_device, seed):
+    skip_without_fp8(kernel_device)
+    case = Case(lambda b: Network(b, seed, FP8).draw())
+    assert_near_in_fp8(run_fused(case, kernel_device, "fp16", seed), case, kernel_device)

@@ -61,10 +61,12 @@ SAMPLES = {
     "conv fp8": ("conv", lambda t: eight_bits(t, FP8), "fp16", TILE._replace(depth=64)),
     "fused chain": ("chain", fused.bottleneck, "fp16", None),
     "fused chain int8": ("chain", fused.eight_bit_bottleneck, "fp16", None),
+    "fused chain fp8": ("chain", fused.fp8_between_blocks, "fp16", None),
     "fused separable": ("separable", fused.inverted, "bf16", None),
     "fused conv_pool": ("conv_pool", fused.eight_bit_stem, "fp16", None),
     "fused load": ("conv", fused.preactivation, "fp16", None),
     "int8 of two numbers": ("rowwise", lambda t: quantized(t, t.softmax(t.x(1, 2)), STEP), "fp32", None),
+    "fp8 of two numbers": ("rowwise", lambda t: quantized(t, t.softmax(t.x(1, 2)), STEP, 0, FP8), "fp32", None),
     "integer matmul": ("matmul", ALONE["integer matmul"], "fp32", None),
     "depthwise": ("depthwise", lambda t: t.conv(t.x(1, 32, 8, 8), t.w(32, 1, 3, 3), groups=32), "fp16", None),
     "matmul": ("matmul", lambda t: t.matmul(t.x(2, 64, 64), t.x(2, 64, 64)), "fp16", None),
@@ -150,6 +152,13 @@ def test_eight_bits_use_their_own_instructions_and_wide_loads(arch):
         found = products(code := ptx(sample, arch))
         assert found and all(re.search(type, instruction) for instruction in found), sample
         assert {int(size, 0) for size in re.findall(COPY, code)} == {16}, sample
+
+
+@pytest.mark.parametrize("arch", [90, 100, 120])
+@pytest.mark.parametrize("sample", ["conv fp8", "fused chain fp8"])
+def test_fp8_is_rounded_in_whole_words(sample, arch):
+    """ptxas 12 loses a pair that is both packed into a word and used elsewhere, so no pair may outlive its packing."""
+    assert set(re.findall(r"cvt\S*\.e4m3x2\.f32\s+([^,]+),", ptx(sample, arch))) == {"low", "high"}
 
 
 @pytest.mark.parametrize("sample", ["conv fp16", "conv bf16 split", "conv fp32", "conv tf32", "matmul"])

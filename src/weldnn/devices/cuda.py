@@ -18,7 +18,7 @@ from weldnn.runtime.workspace import Workspace
 from weldnn.toolchain.loader import Loader
 from weldnn.toolchain.triton_internals import TooLarge
 
-_FP8_FAULT = "fp8 on a GPU has a known fault: ResNet-50 gave NaN at batch 256. Use int8, or compare with device='cpu'"
+_FP8_UNCONFIRMED = "No GPU has confirmed that fp8 avoids a known fault of the assembler. Compare with device='cpu'"
 
 
 class CudaDevice:
@@ -34,7 +34,7 @@ class CudaDevice:
         if any(
             isinstance(work.task, Convolution) and work.task.problem.element.name == "fp8" for work in lowered.apart
         ):
-            warnings.warn(_FP8_FAULT, RuntimeWarning, stacklevel=2)
+            warnings.warn(_FP8_UNCONFIRMED, RuntimeWarning, stacklevel=2)
         with self.loader.gpu:
             is_another_size, self._has_planned = self._has_planned, True
             if not tune:

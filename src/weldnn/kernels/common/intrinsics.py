@@ -149,14 +149,28 @@ def load_numbers(pointers: tl.tensor, mask: tl.tensor, zero: float) -> tl.tensor
 
 
 @triton.jit
+def _to_fp8(x: tl.tensor) -> tl.tensor:
+    """Four at a time. Triton converts pairs, and ptxas 12 loses one that is both packed and used elsewhere."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;"
+        " cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }",
+        "=r,f,f,f,f",
+        [x],
+        dtype=tl.int8,
+        is_pure=True,
+        pack=4,
+    ).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
 def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Rounds float32 to the nearest value of a type of element."""
     if ELEMENT == "fp16":
         return x.to(tl.float16)
     elif ELEMENT == "fp32" or (ELEMENT == "fp8" and x.dtype == tl.float8e4nv):
         return x
-    elif ELEMENT == "fp8" and arch() > 0:
-        return x.to(tl.float8e4nv)
+    elif ELEMENT == "fp8" and arch() > 0 and x.numel >= 4:
+        return _to_fp8(x)
     elif ELEMENT == "fp8":
         size = tl.minimum(tl.abs(x), 448.0)
         step = (tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000).to(
@@ -176,7 +190,7 @@ def narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def zeroed(x: tl.tensor, kept: tl.tensor) -> tl.tensor:
-    """Zeros where it is not kept. Selecting among fp8's own bytes gives wrong code with Triton 3.6."""
+    """Zeros where it is not kept. fp8 is chosen in float32, so that its bytes stay packed (see `_to_fp8`)."""
     if x.dtype == tl.float8e4nv:
         return narrow(tl.where(kept, widen(x), 0.0), "fp8")
     else:
