@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from weldnn.devices.opening import open_device
-from weldnn.graph.evaluate import evaluate
 from weldnn.graph.ops.quantize import Dequantize, Quantize
 from weldnn.graph.options import Options
 
@@ -50,9 +49,9 @@ def assert_within_a_step(results, expected, note="", is_fp8=False):
         assert (apart > STEP / 1000).mean() <= 0.01, f"{name} {note}"
 
 
-def assert_near_in_fp8(results, case, device, note=""):
+def assert_near_in_fp8(results, expected, device, note=""):
     """Tensor cores keep short sums, and one layer's other rounding moves many of the next's: allow one in all."""
-    for name, array in evaluate(case.graph, case.feeds, np.float64).items():
+    for name, array in expected.items():
         assert len(np.unique(array)) > 8
         error = np.linalg.norm(results[name] - array) / np.linalg.norm(array)
         assert error <= (2**-4 if device == "cuda" else 2**-8), f"{name} {note}"

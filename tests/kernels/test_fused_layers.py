@@ -153,10 +153,11 @@ def test_each_fusion_in_eight_bits_gives_what_the_layers_give_apart(kernel_devic
     forced = Forced(case, kernel_device, "fp16")
     with forced.program(forced.choices()) as program:
         apart = program.run(case.feeds)
+    reference = evaluate(case.graph, case.feeds, np.float64)
     for one, results in each_fused(case, kernel_device):
         if "fp8" in name:
-            assert_near_in_fp8(results, case, kernel_device, one.work.label)
-            for key, expected in evaluate(case.graph, case.feeds, np.float64).items():
+            assert_near_in_fp8(results, reference, kernel_device, one.work.label)
+            for key, expected in reference.items():
                 own, baseline = (np.abs(y[key] - expected).mean() for y in (results, apart))
                 assert own <= 2 * baseline + np.abs(expected).mean() / 256, one.work.label
         else:

@@ -116,4 +116,5 @@ def test_in_int8(kernel_device, seed):
 def test_in_fp8(kernel_device, seed):
     skip_without_fp8(kernel_device)
     case = Case(lambda b: Network(b, seed, FP8).draw())
-    assert_near_in_fp8(run_fused(case, kernel_device, "fp16", seed), case, kernel_device)
+    expected = evaluate(case.graph, case.feeds, np.float64)
+    assert_near_in_fp8(run_fused(case, kernel_device, "fp16", seed), expected, kernel_device)
