@@ -85,6 +85,8 @@ class Schedule(enum.IntFlag):
     """Bring the weights into the L2 cache while waiting for the inputs."""
     OVERLAP = 16
     """Start up when released, and not only when the launches before have finished."""
+    RELEASE_AT_ONCE = 32
+    """Let the next launches start up before this one has its inputs."""
 
 
 class Region(NamedTuple):

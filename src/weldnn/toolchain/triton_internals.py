@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import inspect
 import itertools
 import linecache
 import os
@@ -21,8 +22,10 @@ import triton
 import triton.language as tl
 
 from weldnn.errors import DeviceError
+from weldnn.kernels.common import hopper
 from weldnn.kernels.common.codegen import HEADER, INTRINSICS
 from weldnn.plan.kernel import Binary, Fixed, Generated, Group, Kernel, Parameter, Variable
+from weldnn.toolchain import warps
 
 exclusive = threading.RLock()
 """Interpreting patches `triton.language`, so nothing may compile in this process meanwhile."""
@@ -101,6 +104,8 @@ def _code_digest(functions: frozenset[str]) -> str:
             for used in (space.get(name) for space in (scope, *modules) for name in names):
                 if isinstance(used, triton.JITFunction) and used.__module__.startswith("weldnn"):
                     pending.append(used)
+                elif used is hopper:
+                    texts.add(inspect.getsource(hopper))
                 elif isinstance(used, tl.constexpr):
                     texts.add(repr(used))
     return hashlib.sha256("".join([triton.__version__, *sorted(texts)]).encode()).hexdigest()
@@ -150,6 +155,58 @@ def resources(cubin: bytes) -> dict[str, int]:
     return {name: int(count) for name, count in re.findall(r"(\w+):(\d+)", report.stdout.decode())}
 
 
+def descriptor_of(type: str) -> tuple[str, list[int]] | None:
+    """The element and the box of a tensor descriptor's type."""
+    found = re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", type)
+    return (found[1], [int(n) for n in found[2].split(",")]) if found else None
+
+
+def _bytes_in(element: str) -> int:
+    return tl.str_to_ty(element, None).primitive_bitwidth // 8
+
+
+def types_of(parameter: Parameter) -> list[str]:
+    """Of the parameters that are passed at launch."""
+    if isinstance(parameter, Group):
+        return [type for item in parameter.items for type in types_of(item)]
+    return [parameter.type] if isinstance(parameter, Variable) else []
+
+
+@functools.cache
+def _gluon_source() -> type:
+    """Epilogues make their constants as Triton does, with no layout."""
+    from triton.experimental.gluon._runtime import GluonASTSource
+    from triton.experimental.gluon.language._semantic import GluonSemantic
+
+    GluonSemantic.full.__defaults__ = (None,)
+    return GluonASTSource
+
+
+def _cluster(kernel: Kernel) -> tuple[int, int]:
+    return _nest(kernel.parameters, lambda one, _: getattr(one, "value", 0))[kernel.parameters.fields.index("CLUSTER")]
+
+
+def _for_all_warps(ptx: str, kernel: Kernel, metadata: dict[str, Any]) -> str:
+    """One warp's program as that of all the kernel's, with what it claims. Its descriptors were compiled as pointers."""
+    claims = re.search(rf"{hopper.CLAIM} (\d+) (\d+)", ptx)
+    assert claims and not metadata["shared"], "a warp's program may not use Triton's shared memory"
+    (shared, registers), (across, down) = map(int, claims.groups()), _cluster(kernel)
+    needs = f".reqntid {32 * kernel.warps}\n.maxnreg {registers}"
+    needs += f"\n.reqnctapercluster {across}, {down}" if across * down > 1 else ""
+    ptx = ptx.replace("%tid.x", "%laneid").replace(hopper.THREAD, "%tid.x").replace(".reqntid 32", needs)
+    ptx = ptx.replace(".visible .entry", f".extern .shared .align 1024 .b8 {hopper.POOL}[];\n.visible .entry")
+    index, descriptors = 0, []
+    for found in map(descriptor_of, types_of(kernel.parameters)):
+        if found:
+            (element, box), name = found, f"{kernel.name}_param_{index}"
+            ptx = re.sub(rf"\.param \.u64 .* {name},", f".param .align 64 .b8 {name}[128],", ptx)
+            ptx = re.sub(rf"ld\.param\S+\s+(%\w+), \[{name}\];", rf"mov.b64 \1, {name}; cvta.param.u64 \1, \1;", ptx)
+            descriptors.append({"swizzle": (box[-1] * _bytes_in(element)).bit_length() - 5, "block_size": box})
+        index += 1 + 2 * len(found[1]) if found else 1
+    metadata.update(shared=shared, num_warps=kernel.warps, tensordesc_meta=descriptors)
+    return ptx
+
+
 def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each stage's output, such as "ptx" and "cubin", and the metadata. Triton's own cache on disk is left out."""
     from triton._C.libtriton import ir
@@ -158,7 +215,7 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
     from triton.compiler.compiler import ASTSource, make_backend
 
     host = host or Host(arch)
-    tool = assembler(host)
+    tool, function = assembler(host), function_of(kernel.function)
     constants, promises = {}, {}
 
     def describe(parameter: Variable | Fixed | Generated, path: tuple[int, ...]) -> str:
@@ -167,17 +224,17 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
             return "constexpr"
         if parameter.multiple > 1:
             promises[path] = [["tt.divisibility", parameter.multiple]]
+        if function.is_gluon() and (found := descriptor_of(parameter.type)):
+            return "*i8", *["i32"] * len(found[1]), *["i64"] * len(found[1])
         return parameter.type
 
     signature = dict(zip(kernel.parameters.fields, _nest(kernel.parameters, describe), strict=True))
-    source, target = (
-        ASTSource(function_of(kernel.function), signature, constants, promises),
-        GPUTarget("cuda", arch, 32),
-    )
+    kind, count = (_gluon_source(), 1) if function.is_gluon() else (ASTSource, kernel.warps)
+    source, target = kind(function, signature, constants, promises), GPUTarget("cuda", arch, 32)
     backend, context = make_backend(target), ir.context()
     version = ptx_get_version(".".join(map(str, tool.release)))
     options = backend.parse_options(
-        {"num_warps": kernel.warps, "num_stages": kernel.stages, "sanitize_overflow": False, "ptx_version": version}
+        {"num_warps": count, "num_stages": kernel.stages, "sanitize_overflow": False, "ptx_version": version}
     )
     stages: dict[str, Callable[..., Any]] = {}
     backend.add_stages(stages, options, source.language)
@@ -193,6 +250,8 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
         module = stage(module, metadata)
         if name == "ptx" and kernel.cached:  # Triton has no option for it.
             module = module.replace("cp.async.cg.", "cp.async.ca.")
+        if name == "ptx" and function.is_gluon():
+            module = _for_all_warps(module, kernel, metadata)
         outputs[name] = module
     # The assembler may spill to fit one more program on an SM. That stays only on sm_90, where it was timed.
     # A recurrent layer has fewer programs than there are SMs, so it never gains.
@@ -266,13 +325,15 @@ def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> Non
         if not isinstance(parameter, Variable):
             return _constant(kernel, parameter)
         value = next(remaining)
-        if found := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", parameter.type):
+        if found := descriptor_of(parameter.type):
             address, shape, strides, steps = value
+            if function.is_gluon():
+                return warps.Boxes(address, shape, strides, steps, found[1], _bytes_in(found[0]))
             descriptor = interpreter.interpreter_semantic.make_tensor_descriptor(
-                tensor("*" + found[1], address),
+                tensor("*" + found[0], address),
                 [tensor("i32", n) for n in shape],
                 [*(tensor("i64", n) for n in strides[:-1]), tl.constexpr(1)],
-                [tl.constexpr(int(n)) for n in found[2].split(",")],
+                [tl.constexpr(n) for n in found[1]],
             )
             if steps:
                 _take_steps(descriptor.handle, steps)
@@ -280,9 +341,40 @@ def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> Non
         assert parameter.multiple == 1 or value % parameter.multiple == 0, f"{kernel.name}: a promise is broken"
         return tensor(parameter.type, value)
 
-    remaining, function = iter(values), _rewritten(function_of(kernel.function).fn)
+    remaining, function = iter(values), function_of(kernel.function)
     arguments = _nest(kernel.parameters, argument)
     interpreter.interpreter_builder.set_grid_dim(*grid)
+    program = functools.partial(_rewritten(function.fn), *arguments)
+    if function.is_gluon():
+        return _interpret_warps(program, grid, kernel)
     for index in itertools.product(*map(range, grid)):
         interpreter.interpreter_builder.set_grid_idx(*index)
-        function(*arguments)
+        program()
+
+
+def _interpret_warps(program: Callable[[], None], grid: Sequence[int], kernel: Kernel) -> None:
+    from unittest import mock
+
+    from triton.runtime import interpreter
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tl.tensor):
+            return value.handle.data.item()
+        return tuple(map(plain, value)) if type(value) in (tuple, tl.tuple) else getattr(value, "value", value)
+
+    def carry_out(name: str, *arguments: Any) -> tl.tensor | None:
+        if (result := getattr(running[0], name)(*map(plain, arguments))) is None:
+            return None
+        array = np.array([result], np.int32) if isinstance(result, int) else result
+        dtype = tl.int32 if array.dtype == np.int32 else tl.float32
+        type = tl.block_type(dtype, list(array.shape)) if array.ndim > 1 else dtype
+        return tl.tensor(interpreter.TensorHandle(array, dtype), type)
+
+    def enter(warp: warps.Warp, place: tuple[int, int]) -> None:
+        running[:] = [warp]
+        interpreter.interpreter_builder.set_grid_idx(*place, 0)
+
+    running: list[warps.Warp] = []
+    names = [name for name in vars(warps.Warp) if not name.startswith("_")]
+    with mock.patch.multiple(hopper, **{name: functools.partial(carry_out, name) for name in names}):
+        warps.run(program, grid, _cluster(kernel), kernel.warps, enter)

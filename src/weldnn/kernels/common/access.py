@@ -21,6 +21,8 @@ from weldnn.graph.types import FLOAT32, Array, Shape
 from weldnn.kernels.common.layout import Layout, Modes
 from weldnn.kernels.common.tensor import Tensor
 
+_SIMPLE = "add", "sub", "mul", "max", "min", "less", "where"
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -101,6 +103,11 @@ class Epilogue:
         tensors = [x for x in self.operands if isinstance(x, Tensor) and x.layout.distinct > self.frame.width]
         varies = ([any(mode.stride for mode in modes) for modes in self.frame.modes(x.layout)] for x in tensors)
         return tuple(x.element.size for x, along in zip(tensors, varies, strict=True) if all(along))
+
+    @property
+    def effort(self) -> int:
+        """Its instructions for each result, roughly."""
+        return sum([1 if getattr(step.op, "function", "add") in _SIMPLE else 7 for step in self.steps])
 
     @property
     def stored(self) -> list[Tensor]:

@@ -13,9 +13,10 @@ from weldnn.kernels.common.access import Epilogue, fetch, oriented
 from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task, cdiv
 from weldnn.kernels.common.intrinsics import no_sums, prefetch, program, release, wait
 from weldnn.kernels.common.window import check_axes
-from weldnn.kernels.conv import tma
-from weldnn.kernels.conv.problem import ConvConfig, ConvProblem
-from weldnn.kernels.conv.search import Extents, candidates, microseconds, untuned, usual
+from weldnn.kernels.conv import tma, wgmma
+from weldnn.kernels.conv.problem import ConvConfig, ConvProblem, WgmmaConfig
+from weldnn.kernels.conv.extents import Extents
+from weldnn.kernels.conv.search import candidates, microseconds, untuned, usual
 from weldnn.kernels.conv.sources import accumulate, locate, source_of
 from weldnn.kernels.conv.split_k import complete, split_k_of
 
@@ -100,6 +101,8 @@ class Convolution(Task[ConvConfig]):
 
     def call(self, config: ConvConfig) -> Call:
         p = self.problem
+        if isinstance(config, WgmmaConfig):
+            return wgmma.call(p, config)
         if config.box:
             return tma.call(p, config)
         tiles = cdiv(p.pixels, config.rows) * cdiv(p.width, config.columns) * p.groups

@@ -98,3 +98,34 @@ class ConvConfig(NamedTuple):
     """With TMA: a tile's pictures, and its pixels along each axis."""
     persistent: int = 0
     """With TMA: this many programs loop over all the tiles."""
+
+
+class WgmmaConfig(NamedTuple):
+    box: tuple[int, ...]
+    """A tile's pictures, and its pixels along each axis."""
+    halo: int
+    """Along how many axes the taps share a box: none, the last but one, or the last two."""
+    columns: int
+    depth: int
+    blocks: int
+    """Of 64 rows, for each warpgroup."""
+    groups: int
+    """The warpgroups that share a tile."""
+    teams: int
+    """Of those, which take tiles in turn."""
+    stages: int
+    filter_stages: int
+    resident: bool = False
+    """Whether the filters' stages hold them all."""
+    split_k: int = 1
+    """The programs of a cluster that share one tile's depth."""
+    paired: bool = False
+    """Whether two programs take neighbouring tiles, and share the loads of their filters."""
+    together: int = 1
+    """The programs that an SM must have registers for."""
+    programs: int = 0
+    """If given, so many programs, or pairs, loop over all the tiles."""
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.blocks * self.groups

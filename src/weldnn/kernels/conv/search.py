@@ -4,14 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from weldnn.graph.elements import FP32, Element
-from weldnn.graph.window import Window
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
 from weldnn.kernels.conv import tma
 from weldnn.kernels.conv.costs import COSTS, in_lines, in_waves
-from weldnn.kernels.conv.problem import ConvConfig, ConvProblem
+from weldnn.kernels.conv.extents import Extents
+from weldnn.kernels.conv.problem import ConvConfig
 
 _Tile = tuple[int, int, int, int, int]
 """Rows, columns, bytes of depth, warps and stages."""
@@ -83,36 +82,6 @@ _REGISTERS = 200
 
 RANKED = 12
 """How many of the estimate's best are timed. On the benchmark's layers, all the others together gain under 1%."""
-
-
-class Extents(NamedTuple):
-    """All that the choice for a problem depends on. Layers that agree in it share one search."""
-
-    pixels: int
-    width: int
-    groups: int
-    element: Element
-    windows: tuple[Window, ...]
-    channels: tuple[int, ...]
-    depths: tuple[int, ...]
-    residuals: tuple[int, ...]
-    scatters: bool
-    sums: int
-    """How many it keeps apart for each result."""
-    traffic: int
-    made: bool
-    """Whether the pixels are worked out as they are loaded."""
-    tma_sizes: tuple[int, ...]
-    """Empty if TMA does not suit it."""
-
-    @classmethod
-    def of(cls, problem: ConvProblem) -> "Extents":
-        out, sizes = problem.out, tma.sizes(problem) if tma.suits(problem) else ()
-        windows, channels, depths = zip(*[(x.window, x.channels, x.depth) for x in problem.operands], strict=True)
-        traffic = sum([x.nbytes for x in out.tensors] + [x.x.nbytes + x.w.nbytes for x in problem.operands])
-        common = problem.pixels, problem.width, problem.groups, problem.element
-        of_epilogue = out.residuals, out.scatters, out.values
-        return cls(*common, windows, channels, depths, *of_epilogue, traffic, bool(problem.before), sizes)
 
 
 def _shared_bytes(element: Element, config: ConvConfig) -> int:

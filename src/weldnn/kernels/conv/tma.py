@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 
 from weldnn.graph.elements import FP32
+from weldnn.graph.types import Shape
 from weldnn.graph.window import Window
 from weldnn.kernels.common.access import fetch, oriented
 from weldnn.kernels.common.call import Aligned, Call, Size, TensorMap, cdiv
@@ -241,16 +242,21 @@ def sizes(problem: ConvProblem) -> tuple[int, ...]:
     return (first.x.shape[0], *first.window.output(first.x.shape[2:]))
 
 
+def geometry(operand: Operand, pixels: int, rank: int) -> tuple[Shape, Shape, Shape]:
+    """The input's shape, strides and steps as the engine sees them, for boxes of this rank. Channels are left out."""
+    if rank == 1:
+        return (pixels,), (operand.pixel_pitch or 0,), (1,)
+    x, steps = operand.x, _steps(operand.window)
+    folded = [stride // step for stride, step in zip((1, *operand.window.strides), steps, strict=True)]
+    pitches = (x.layout.strides[0], *x.layout.strides[2:])
+    strides = [pitch * step or operand.channels for pitch, step in zip(pitches, folded, strict=True)]
+    return tuple(map(cdiv, (x.shape[0], *x.shape[2:]), folded)), tuple(strides), steps
+
+
 def _source(operand: Operand, config: ConvConfig, pixels: int) -> Source:
     x, w, window = operand.x, operand.w, operand.window
-    axes, steps = [Reach(0, 1, 1)], _steps(window)
-    if len(config.box) == 1:
-        shape, strides = [pixels], [operand.pixel_pitch or 0]
-    else:
-        folded = [stride // step for stride, step in zip((1, *window.strides), steps, strict=True)]
-        shape = [cdiv(n, step) for n, step in zip((x.shape[0], *x.shape[2:]), folded, strict=True)]
-        pitches = (x.layout.strides[0], *x.layout.strides[2:])
-        strides = [pitch * step or operand.channels for pitch, step in zip(pitches, folded, strict=True)]
+    axes, (shape, strides, steps) = [Reach(0, 1, 1)], geometry(operand, pixels, len(config.box))
+    if len(config.box) > 1:
         reaches = zip(window.pads, window.dilations, window.size, steps[1:], strict=True)
         axes += [Reach(Size(pads[0]), Size(dilation), taps, step) for pads, dilation, taps, step in reaches]
     steps = (*steps, 1) if max(steps) > 1 else ()

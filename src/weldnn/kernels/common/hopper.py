@@ -1,0 +1,228 @@
+"""The instructions of compute capability 9.0 that Triton keeps to itself: barriers, TMA, wgmma and clusters.
+
+A kernel that uses them is written in Gluon as the program of one warp, and starts with `claim`. Its
+parameter `CLUSTER` has the sides of its clusters. Its warps take different
+roles, so it may use nothing for which Triton would need shared memory or a barrier. Addresses in shared memory are
+plain integers. The sums of its products are registers that only these functions name, so that no compiler moves them
+while a product is in flight.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton.language as tl
+from triton.experimental.gluon import language as gl
+
+POOL, THREAD, CLAIM = "claimed_memory", "%thread", "// claims"
+"""What the toolchain gives a meaning to: the shared memory, a thread's place in its program, and the kernel's needs."""
+
+_PRODUCTS = {
+    "fp16": ("k16.f32.f16.f16", ", 1, 1, 0, 0"),
+    "bf16": ("k16.f32.bf16.bf16", ", 1, 1, 0, 0"),
+    "tf32": ("k8.f32.tf32.tf32", ", 1, 1"),
+    "fp8": ("k32.f32.e4m3.e4m3", ", 1, 1"),
+    "i8": ("k32.s32.s8.s8", ""),
+}
+"""The end of the instruction's name, and the operands that leave its factors as they are."""
+
+_Emit = Callable[..., tl.tensor]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tl.tuple | tuple | list):
+        return tuple(map(_plain, value))
+    return _plain(value.value) if isinstance(value, tl.constexpr) else value
+
+
+def _instruction(write: Callable[..., Any]) -> Callable[..., Any]:
+    """`write` takes plain values, after a function that emits PTX. There $0 is the result, and $1 the first operand."""
+
+    def builtin(*arguments: Any, _semantic: Any = None) -> Any:
+        def emit(text: str, *operands: Any, tile: Any = None) -> tl.tensor:
+            if tile:
+                shape, dtype, layout = tile
+                count, like = shape[0] * shape[1] // 32, _semantic.full(shape, 0, tl.int32, layout)
+                constraints = ",".join(["=r"] * count + ["r"] * count)
+                return tl.inline_asm_elementwise(text, constraints, [like], dtype, False, count, _semantic=_semantic)
+            values = [_semantic.to_tensor(operand) for operand in operands]
+            values = [x if x.dtype.is_ptr() else _semantic.cast(x, tl.int32) for x in values]
+            constraints = ",".join(["=r", *("l" if x.dtype.is_ptr() else "r" for x in values)])
+            return tl.inline_asm_elementwise(text, constraints, values, tl.int32, False, 1, _semantic=_semantic)
+
+        return write(emit, *_plain(arguments))
+
+    functools.update_wrapper(builtin, write)
+    del builtin.__wrapped__  # type: ignore[attr-defined]
+    builtin.__triton_builtin__ = True  # type: ignore[attr-defined]
+    return builtin
+
+
+@_instruction
+def claim(emit: _Emit, shared: int, registers: int, sums: int) -> tl.tensor:
+    """States a program's bytes of shared memory, and a thread's registers and sums. Gives the memory."""
+    return emit(f"{CLAIM} {shared} {registers}\n.reg .b32 sum<{sums}>; mov.u32 $0, {POOL};")
+
+
+@_instruction
+def warp(emit: _Emit) -> tl.tensor:
+    """Through a shuffle, by which the assembler knows that all its threads agree."""
+    return emit(f"mov.u32 $0, {THREAD}; shr.u32 $0, $0, 5; shfl.sync.idx.b32 $0, $0, 0, 31, -1;")
+
+
+@_instruction
+def elected(emit: _Emit) -> tl.tensor:
+    """1 in one thread of the warp, and else 0."""
+    return emit("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }")
+
+
+@_instruction
+def trade_registers(emit: _Emit, count: int, more: bool) -> None:
+    """Four warps together give up registers, or wait to take those that others gave up."""
+    emit(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};")
+
+
+@_instruction
+def prepare(emit: _Emit, start: Any, pairs: int, first: int, second: int) -> None:
+    """Up to 32 pairs of barriers. A phase of each ends after so many arrivals, once the bytes that it expects have come."""
+    lines = f".reg .pred p; .reg .b32 at; mov.u32 at, %laneid; setp.lt.u32 p, at, {pairs}; mad.lo.u32 at, at, 16, $1;"
+    name = "@p mbarrier.init.shared::cta.b64"
+    emit(f"{{ {lines} {name} [at], {first}; {name} [at + 8], {second}; }}", start)
+
+
+@_instruction
+def meet(emit: _Emit, cluster: bool) -> None:
+    """Waits for every thread of the program, or of its cluster. They then see the barriers that were prepared."""
+    waiting = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" if cluster else "bar.sync 0;"
+    emit(f"fence.mbarrier_init.release.cluster; {waiting}")
+
+
+@_instruction
+def expect(emit: _Emit, barrier: Any, count: Any) -> None:
+    """Arrives, and has the phase wait for so many bytes."""
+    emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", barrier, count)
+
+
+@_instruction
+def arrive(emit: _Emit, barrier: Any, programs: int, wanted: Any) -> None:
+    """Once for the warp, if wanted. With several `programs`, at that barrier of each in the cluster."""
+    if programs == 1:
+        text = "elect.sync _|p, -1; setp.ne.and.u32 p, $2, 0, p; @p mbarrier.arrive.shared::cta.b64 _, [$1];"
+    else:
+        text = (
+            f".reg .b32 lane, there; mov.u32 lane, %laneid; setp.lt.u32 p, lane, {programs};"
+            " setp.ne.and.u32 p, $2, 0, p; @p mapa.shared::cluster.u32 there, $1, lane;"
+            " @p mbarrier.arrive.shared::cluster.b64 _, [there];"
+        )
+    emit(f"{{ .reg .pred p; {text} }}", barrier, wanted)
+
+
+@_instruction
+def wait_for(emit: _Emit, barrier: Any, parity: Any) -> None:
+    """Until the phase of this parity has ended. For a new barrier, parity 1 has."""
+    trying = "again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again;"
+    emit(f"{{ .reg .pred p; {trying} }}", barrier, parity)
+
+
+@_instruction
+def fetch_map(emit: _Emit, tensor_map: Sequence[Any]) -> None:
+    """Has TMA read a tensor map ahead of its use."""
+    emit("prefetch.tensormap [$1];", tensor_map[0])
+
+
+@_instruction
+def copy(emit: _Emit, to: Any, tensor_map: Sequence[Any], corner: Sequence[Any], barrier: Any, programs: int) -> None:
+    """Starts TMA on a box, whose bytes count at the barrier. With several `programs`, each in the cluster gets it."""
+    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = f"[$1], [$2, {{{', '.join(f'${4 + i}' for i in range(len(corner)))}}}], [$3]"
+    text = f"{name} {operands};" if programs == 1 else f"{name}.multicast::cluster {operands}, {2**programs - 1};"
+    emit(text, to, tensor_map[0], barrier, *corner[::-1])
+
+
+@_instruction
+def clear_sums(emit: _Emit, count: int) -> None:
+    emit(" ".join(f"mov.b32 sum{index}, 0;" for index in range(count)))
+
+
+@_instruction
+def multiply(
+    emit: _Emit, first: int, a: Any, b: Any, offsets: Sequence[Sequence[int]], shape: Sequence[int], element: str
+) -> None:
+    """Starts four warps on adding products to the sums from `first` on: for each of the `offsets`, of the tiles so far
+    past `a` and `b`.
+
+    `shape` is the blocks of 64 rows in a tile of `a`, the rows in one of `b`, and the bytes in a row. The tiles are as TMA
+    leaves them, whose swizzle follows from the address, so one of `a` may start at any row.
+    """
+    (blocks, columns, depth), (name, plain) = shape, _PRODUCTS[element]
+    high = depth // 2 | {128: 1, 64: 2, 32: 3}[depth] << 30
+    lines = [".reg .b32 a, b, low; .reg .b64 left, right; bfe.u32 a, $1, 4, 14; bfe.u32 b, $2, 4, 14;"]
+    lines.append("wgmma.fence.sync.aligned;")
+    for past_a, past_b in offsets:
+        for k in range(0, depth, 32):
+            lines.append(f"add.u32 low, b, {(past_b + k) // 16}; mov.b64 right, {{low, {high}}};")
+            for block in range(blocks):
+                sums = ", ".join(f"sum{first + block * columns // 2 + i}" for i in range(columns // 2))
+                lines.append(f"add.u32 low, a, {(past_a + 64 * block * depth + k) // 16};")
+                lines.append(f"mov.b64 left, {{low, {high}}};")
+                lines.append(f"wgmma.mma_async.sync.aligned.m64n{columns}{name} {{{sums}}}, left, right, 1{plain};")
+    emit("\n".join(["{", *lines, "wgmma.commit_group.sync.aligned; }"]), a, b)
+
+
+@_instruction
+def wait_for_products(emit: _Emit, left: int) -> None:
+    """Until no more than so many calls of `multiply` are in flight."""
+    emit(f"wgmma.wait_group.sync.aligned {left};")
+
+
+@_instruction
+def send_sums(emit: _Emit, count: int, to: Any, barrier: Any, program: Any) -> None:
+    """Into the memory of a program of the cluster, where their bytes count at the barrier."""
+    lines = [".reg .b32 to, barrier; mov.u32 to, %laneid; mad.lo.u32 to, to, 16, $1;"]
+    lines.append("mapa.shared::cluster.u32 to, to, $3; mapa.shared::cluster.u32 barrier, $2, $3;")
+    for i in range(0, count, 4):
+        name, sums = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes", (f"sum{i + j}" for j in range(4))
+        lines.append(f"{name}.v4.b32 [to + {128 * i}], {{{', '.join(sums)}}}, [barrier];")
+    emit("\n".join(["{", *lines, "}"]), to, barrier, program)
+
+
+@_instruction
+def gather_sums(emit: _Emit, count: int, start: Any, parts: int, element: str) -> None:
+    """The sums become the total, in order, of so many that were sent to lie one after the other."""
+    lines = [".reg .b32 at, x<4>; mov.u32 at, %laneid; mad.lo.u32 at, at, 16, $1;"]
+    adding = "add.s32" if element == "i8" else "add.f32"
+    for i in range(0, count, 4):
+        for part in range(parts):
+            lines.append(f"ld.shared.v4.b32 {{x0, x1, x2, x3}}, [at + {128 * (part * count + i)}];")
+            lines += [f"{adding} sum{i + j}, sum{i + j}, x{j};" if part else f"mov.b32 sum{i + j}, x{j};" for j in range(4)]
+    emit("\n".join(["{", *lines, "}"]), start)
+
+
+def held_sums(first: int, blocks: int, columns: int, run: int) -> list[int]:
+    """Those of `sums_of`, in the order in which a thread holds them."""
+    cells = ((block, half, i) for block in range(blocks) for half in range(2) for i in range(run))
+    return [first + block * columns // 2 + i // 2 * 4 + 2 * half + i % 2 for block, half, i in cells]
+
+
+def _layout(run: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, run], [8, 4], [1, 1], [1, 0])
+
+
+@_instruction
+def sums_of(emit: _Emit, first: int, blocks: int, columns: int, run: int, element: str) -> tl.tensor:
+    """A warp's 16 rows of each block, by the columns that `2 * run` sums of a thread hold, from the sum `first` on.
+
+    A thread has two of every eight columns. They are given side by side, so filters must be put in the order that undoes
+    that: the pair `j` of a thread `t`'s run, which is filter `run * t + 2 * j`, in row `8 * j + 2 * t`.
+    """
+    text = " ".join(f"mov.b32 ${place}, sum{i};" for place, i in enumerate(held_sums(first, blocks, columns, run)))
+    return emit(text, tile=([16 * blocks, 4 * run], tl.int32 if element == "i8" else tl.float32, _layout(run)))
+
+
+def places(count: tl.constexpr, axis: tl.constexpr, run: tl.constexpr, _semantic: Any = None) -> tl.tensor:
+    """The indices along an axis of what `sums_of` gives."""
+    count, axis, run = _plain((count, axis, run))
+    return _semantic.expand_dims(_semantic.arange(0, count, gl.SliceLayout(1 - axis, _layout(run))), 1 - axis)
+
+
+places.__triton_builtin__ = True  # type: ignore[attr-defined]

@@ -1,0 +1,158 @@
+"""The configurations of the kernel with specialised warps that suit a convolution, and how long each should take."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from weldnn.graph.types import Shape
+from weldnn.graph.window import Window
+from weldnn.kernels.common.call import Target, cdiv
+from weldnn.kernels.conv import tma, wgmma
+from weldnn.kernels.conv.costs import COSTS, at_memory_speed, in_lines
+from weldnn.kernels.conv.extents import Extents
+from weldnn.kernels.conv.problem import WgmmaConfig
+
+_ALONE = (1, 1, 1), (1, 2, 1), (2, 2, 1), (1, 3, 1), (2, 3, 1)
+_IN_TURN = (1, 1, 2), (2, 1, 2), (4, 1, 2), (1, 1, 3), (2, 1, 3), (1, 1, 4), (1, 2, 2), (2, 2, 2)
+"""Blocks, groups and teams."""
+_MOST_SUMS = {1: 128, 2: 128, 3: 96, 4: 64}
+"""For a thread, by the warpgroups that compute."""
+_MOST_STAGES, _MOST_SHARED_TAPS = 16, 25
+
+
+def suits(problem: Extents, target: Target) -> bool:
+    return target.arch == 90 and bool(problem.tma_sizes) and not target.interpreted
+
+
+def _halos(problem: Extents) -> list[int]:
+    window, *others = problem.windows
+    if others or len(problem.tma_sizes) == 1:
+        return [0]
+    (high, wide), (down, across) = (1, *window.size)[-2:], (1, *window.strides)[-2:]
+    rows, both = high > 1 and down == 1, wide > 1 and across == down == 1 and high * wide <= _MOST_SHARED_TAPS
+    return [0] + [1] * (rows and high <= _MOST_SHARED_TAPS) + [2] * both
+
+
+@functools.lru_cache(maxsize=1024)
+def _box(sizes: Shape, windows: tuple[Window, ...], rows: int, halo: int) -> Shape | None:
+    """The one that makes the fewest tiles, and of those loads least."""
+    if len(sizes) == 1:
+        return (min(rows, 256),) if rows <= 256 else None
+
+    def fits(box: Shape) -> bool:
+        held = wgmma.held(windows[0], box, halo)
+        return wgmma.rows_of(windows[0], box, halo) <= rows and tma.fits(windows, held)
+
+    def cost(box: Shape) -> tuple[int, int, int]:
+        return math.prod(map(cdiv, sizes, box)), math.prod(wgmma.held(windows[0], box, halo)), -box[-1]
+
+    even = [sorted({cdiv(size, cdiv(size, n)) for n in range(1, min(size, rows) + 1)}) for size in sizes]
+    boxes = []
+    for rest in itertools.product(*even[:-2], even[-1]):
+        heights = (n for n in reversed(even[-2]) if n * math.prod(rest) <= rows)
+        boxes += itertools.islice(filter(fits, ((*rest[:-1], n, rest[-1]) for n in heights)), 1)
+    return min(boxes, key=cost, default=None)
+
+
+def _steps(problem: Extents, config: WgmmaConfig) -> tuple[int, int]:
+    """The most boxes that a program loads for a tile, and the taps that share each."""
+    taps = len(wgmma.shared_taps(problem.windows[0], config.box, config.halo))
+    each = zip(problem.windows, problem.channels, strict=True)
+    return sum(cdiv(window.taps // taps * cdiv(n, config.depth), config.split_k) for window, n in each), taps
+
+
+def _memory(problem: Extents, config: WgmmaConfig) -> wgmma.Memory:
+    return wgmma.memory_of(problem.windows[0], config, problem.element, problem.sums)
+
+
+def _staged(problem: Extents, config: WgmmaConfig, target: Target, shared: int) -> WgmmaConfig | None:
+    """With as many stages as are of use and fit in so many bytes."""
+    tiles, across = wgmma.tiles_of(problem.tma_sizes, problem.width, config), cdiv(problem.width, config.columns)
+    slots = target.sms * config.together // (1 + config.paired)
+    (steps, taps), memory = _steps(problem, config), _memory(problem, config)
+    pixels, filters = memory.pixels.pitch, memory.filters.pitch
+    room = shared - 512 - (memory.size - memory.parts)
+    whole = steps * cdiv(tiles, slots)
+    stages = min((room - steps * taps * filters) // pixels, whole, _MOST_STAGES)
+    if stages >= min(whole, 3 if taps == 1 else 2) and across <= slots and not config.paired:
+        programs = slots // across * across
+        config = config._replace(stages=stages, filter_stages=steps * taps, resident=True)
+        if tiles <= programs or cdiv(tiles, programs) <= 1.1 * cdiv(tiles, slots):
+            return config._replace(programs=programs * (tiles > programs))
+    stages = min(max(room // (pixels + taps * filters), 2), whole, _MOST_STAGES)
+    filter_stages = min((room - stages * pixels) // filters, _MOST_STAGES)
+    if filter_stages < 3:
+        return None
+    return config._replace(stages=stages, filter_stages=filter_stages, resident=False, programs=slots * (tiles > slots))
+
+
+def _columns(problem: Extents) -> set[int]:
+    """Tiles that share the filters evenly."""
+    widths = {cdiv(cdiv(problem.width, cdiv(problem.width, most)), 32) * 32 for most in (32, 64, 96, 128, 192, 256)}
+    exact = cdiv(problem.width, 16) * 16
+    return {min(n, exact) for n in widths | {16}}
+
+
+def _depths(problem: Extents) -> set[int]:
+    """The one that wastes least, and the deepest that wastes little."""
+    depths = [n // problem.element.size for n in (128, 64, 32)]
+    padded = [sum(cdiv(channels, depth) * depth for channels in problem.channels) for depth in depths]
+    return {next(n for n, total in zip(depths, padded, strict=True) if total <= min(padded) * x) for x in (1, 1.35)}
+
+
+def configs(problem: Extents, target: Target) -> Iterator[WgmmaConfig]:
+    shapes = itertools.product(_ALONE + _IN_TURN, _halos(problem), _columns(problem), _depths(problem))
+    for (blocks, groups, teams), halo, columns, depth in shapes:
+        sums = blocks * columns // 2 * problem.sums
+        box = _box(problem.tma_sizes, problem.windows, 64 * blocks * groups, halo)
+        if not box or sums > _MOST_SUMS[groups * teams]:
+            continue
+        config = WgmmaConfig(box, halo, columns, depth, blocks, groups, teams, 1, 1)
+        tiles, steps = wgmma.tiles_of(problem.tma_sizes, problem.width, config), _steps(problem, config)[0]
+        if tiles <= target.sms * (teams - 1) or (blocks * groups > 1 and problem.pixels <= config.rows // 2):
+            continue
+        forms = [config]
+        if groups * teams == 1 or sums <= 32:
+            forms += [config._replace(together=2)] * (tiles > target.sms and groups * teams <= 2)
+        if teams == 1:
+            splits = (n for n in (2, 3, 4, 6, 8) if n <= steps and n * tiles <= target.sms)
+            forms += [config._replace(split_k=n) for n in splits]
+        if columns % 64 == 0 and steps >= 4 and 2 * tiles > target.sms and sums >= 64:
+            forms.append(config._replace(paired=True))
+        for form in forms:
+            halves = {form.together, 2 if tiles <= target.sms else form.together}
+            staged = (_staged(problem, form, target, (target.shared_memory + 1024) // n - 1024) for n in halves)
+            yield from (one for one in staged if one and _memory(problem, one).size <= target.shared_memory)
+
+
+def microseconds(problem: Extents, config: WgmmaConfig, target: Target) -> float:
+    """Roughly, on an H100."""
+    (steps, taps), memory, size = _steps(problem, config), _memory(problem, config), problem.element.size
+    tiles = wgmma.tiles_of(problem.tma_sizes, problem.width, config) * (1 + config.paired) * config.split_k
+    each = cdiv(tiles, min(config.programs * (1 + config.paired), target.sms) or target.sms)
+    products = steps * taps * config.depth * size / 32 * config.blocks * config.groups
+    pixels, filters = steps * memory.pixels.size / 1e3, steps * taps * memory.filters.size / 1e3
+    streamed = 0 if config.resident else filters
+    in_shared = (products * (64 + config.columns) * 0.032 + pixels + streamed) * COSTS.wgmma_shared_kilobyte
+    waits = steps * (1 if config.resident else taps + 0.5) * COSTS.wgmma_step
+    multiplying = _slowest(products * config.columns * COSTS.wgmma_products, in_shared)
+    per_kilobyte = COSTS.wgmma_kilobyte + COSTS.wgmma_row * 1e3 / (config.depth * size)
+    loading = (pixels + streamed * (COSTS.wgmma_paired if config.paired else 1)) * per_kilobyte
+    in_flight = min(config.stages - 0.5, math.inf if config.resident else (config.filter_stages - 1) / taps)
+    waiting = max(0, steps - (in_flight if each == 1 else 0)) / in_flight * COSTS.wgmma_latency / config.together
+    work = COSTS.wgmma_results * problem.sums + COSTS.wgmma_effort * problem.effort
+    storing = config.rows * config.columns / 1e3 * (work + COSTS.wgmma_residuals * sum(problem.residuals) / 2)
+    main = _slowest(multiplying, loading, waits / config.together, waiting)
+    turn = _slowest(main, storing, (main + storing + COSTS.wgmma_tile) / (config.teams * config.together))
+    once = COSTS.wgmma_launch + COSTS.wgmma_tile + (filters * per_kilobyte * (each > 1) if config.resident else 0)
+    if 2 * memory.size > target.shared_memory or wgmma.registers_of(config, problem.sums)[1] or config.together > 1:
+        once += COSTS.wgmma_crowded * min(1, 2 * tiles / target.sms) ** 4
+    if config.split_k > 1:
+        once += COSTS.wgmma_merging + config.split_k * config.blocks * config.columns * 0.064 * COSTS.wgmma_thousand_merged
+    traffic = in_lines(problem.traffic, config.columns, problem.width, size)
+    return once + at_memory_speed(traffic, (each - 1) * turn + main + storing)
+
+
+def _slowest(*times: float) -> float:
+    return sum([time**4 for time in times]) ** 0.25

@@ -1,0 +1,212 @@
+"""What the instructions of `kernels/common/hopper.py` do, for interpreting a kernel whose warps take roles.
+
+A cluster's warps run in turn, each until it must wait, so a wait that nothing ends is an error. Copies land at once, and
+products are worked out as late as they may be, so a stage that is freed too early gives a wrong result. Shared memory
+starts as NaN, and is not swizzled.
+"""
+
+import ctypes
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weldnn.graph.types import BFLOAT16, FP8, Array, dtype_named
+from weldnn.kernels.common import hopper
+
+_TYPES = {"fp16": "float16", "bf16": BFLOAT16, "tf32": "float32", "fp8": FP8, "i8": "int8"}
+
+
+class Boxes(NamedTuple):
+    """A tensor map."""
+
+    address: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+    steps: Sequence[int]
+    box: Sequence[int]
+    size: int
+    """Of an element."""
+
+    def at(self, corner: Sequence[int]) -> Array:
+        steps = self.steps or [1] * len(corner)
+        places = np.ix_(*(start + np.arange(n) * step for start, n, step in zip(corner, self.box, steps, strict=True)))
+        inside = np.ones(self.box, bool)
+        for place, n in zip(places, self.shape, strict=True):
+            inside &= (place >= 0) & (place < n)
+        count = 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        memory = np.frombuffer((ctypes.c_char * (count * self.size)).from_address(self.address), f"u{self.size}")
+        offsets = sum(place * stride for place, stride in zip(places, self.strides, strict=True))
+        return (memory[offsets * inside] * inside).ravel().view(np.uint8)
+
+
+@dataclass
+class _Barrier:
+    arrivals: int
+    arrived: int = 0
+    expected: int = 0
+    phase: int = 0
+
+    def count(self, arrivals: int, expected: int) -> None:
+        self.arrived, self.expected = self.arrived + arrivals, self.expected + expected
+        assert self.arrived <= self.arrivals, "a barrier has more arrivals than it was prepared for"
+        if self.arrived == self.arrivals and not self.expected:
+            self.arrived, self.phase = 0, self.phase ^ 1
+
+
+@dataclass
+class _Program:
+    place: tuple[int, int]
+    running: int
+    """Its warps that have not ended."""
+    met: int = 0
+    memory: Array = field(default_factory=lambda: np.zeros(0, np.uint8))
+    barriers: dict[int, _Barrier] = field(default_factory=dict)
+
+
+class Warp:
+    """Its public methods are the instructions."""
+
+    def __init__(self, index: int, program: _Program, cluster: list[_Program], back: threading.Semaphore) -> None:
+        self._index, self._program, self._cluster, self._back = index, program, cluster, back
+        self._turn, self._products = threading.Semaphore(0), deque[Callable[[], None]]()
+        self._until: Callable[[], bool] = lambda: True
+        self._error: BaseException | None = None
+        self._ended = False
+
+    def claim(self, shared: int, registers: int, sums: int) -> int:
+        if not self._program.memory.size:
+            self._program.memory = np.full(shared, 0xFF, np.uint8)
+        self._sums = np.full((sums, 8, 4), -1, np.int32)
+        return 0
+
+    def warp(self) -> int:
+        return self._index
+
+    def elected(self) -> int:
+        return 1
+
+    def trade_registers(self, count: int, more: bool) -> None:
+        pass
+
+    def fetch_map(self, boxes: Boxes) -> None:
+        pass
+
+    def prepare(self, start: int, pairs: int, first: int, second: int) -> None:
+        assert pairs <= 32 and start % 8 == 0 and start + 16 * pairs <= self._program.memory.size
+        for index in range(2 * pairs):
+            self._program.barriers[start + 8 * index] = _Barrier(second if index % 2 else first)
+
+    def meet(self, cluster: bool) -> None:
+        self._program.met += 1
+        self._wait(lambda: all(one.met >= one.running for one in (self._cluster if cluster else [self._program])))
+
+    def expect(self, barrier: int, count: int) -> None:
+        self._program.barriers[barrier].count(1, count)
+
+    def arrive(self, barrier: int, programs: int, wanted: bool) -> None:
+        for program in self._programs(programs) if wanted else ():
+            program.barriers[barrier].count(1, 0)
+
+    def wait_for(self, barrier: int, parity: int) -> None:
+        self._wait(lambda: self._program.barriers[barrier].phase != parity)
+
+    def copy(self, to: int, boxes: Boxes, corner: Sequence[int], barrier: int, programs: int) -> None:
+        assert to % (8 * boxes.box[-1] * boxes.size) == 0, "a box must start where the swizzle does"
+        for program in self._programs(programs):
+            self._deliver(program, to, boxes.at(corner), barrier)
+
+    def clear_sums(self, count: int) -> None:
+        self._settled()[:count] = 0
+
+    def multiply(
+        self, first: int, a: int, b: int, offsets: Sequence[Sequence[int]], shape: Sequence[int], element: str
+    ) -> None:
+        blocks, columns, depth = shape
+        sums = self._sums.view(np.int32 if element == "i8" else np.float32)[first : first + blocks * columns // 2]
+
+        def tile(start: int, rows: int) -> Array:
+            numbers = self._program.memory[start : start + rows * depth].view(dtype_named(_TYPES[element]))
+            return numbers.astype(sums.dtype).reshape(rows, depth // numbers.itemsize)
+
+        def add() -> None:
+            for past_a, past_b in offsets:
+                product = tile(a + past_a, 64 * blocks).reshape(blocks, 4, 16, -1)[:, self._index % 4]
+                product = product @ tile(b + past_b, columns).T
+                sums[:] += product.reshape(blocks, 2, 8, -1, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(sums.shape)
+
+        self._products.append(add)
+
+    def wait_for_products(self, left: int) -> None:
+        while len(self._products) > left:
+            self._products.popleft()()
+
+    def send_sums(self, count: int, to: int, barrier: int, program: int) -> None:
+        self._deliver(self._cluster[program], to, self._settled()[:count].ravel().view(np.uint8), barrier)
+
+    def gather_sums(self, count: int, start: int, parts: int, element: str) -> None:
+        sent = self._program.memory[start : start + parts * count * 128].view(np.int32 if element == "i8" else "f4")
+        self._sums[:count] = sent.reshape(parts, count, 8, 4).sum(0, sent.dtype).view(np.int32)
+
+    def sums_of(self, first: int, blocks: int, columns: int, run: int, element: str) -> Array:
+        sums = self._settled()[hopper.held_sums(first, blocks, columns, run)].reshape(2 * blocks, run, 8, 4)
+        return sums.transpose(0, 2, 3, 1).reshape(16 * blocks, -1).view(np.int32 if element == "i8" else np.float32)
+
+    def places(self, count: int, axis: int, run: int) -> Array:
+        return np.expand_dims(np.arange(count, dtype=np.int32), 1 - axis)
+
+    def _settled(self) -> Array:
+        assert not self._products, "sums are touched while a product is in flight"
+        return self._sums
+
+    def _programs(self, count: int) -> list[_Program]:
+        programs = self._cluster[:count] if count > 1 else [self._program]
+        assert all(program.running for program in programs), "a program is written to after its end"
+        return programs
+
+    def _deliver(self, program: _Program, to: int, data: Array, barrier: int) -> None:
+        assert program.running, "a program is written to after its end"
+        program.memory[to : to + data.size] = data
+        program.barriers[barrier].count(0, -data.size)
+
+    def _wait(self, until: Callable[[], bool]) -> None:
+        if not until():
+            self._until = until
+            self._back.release()
+            self._turn.acquire()
+
+    def _run(self, kernel: Callable[[], None]) -> None:
+        self._turn.acquire()
+        try:
+            with np.errstate(all="ignore"):
+                kernel()
+        except BaseException as error:
+            self._error = error
+        self._ended, self._program.running = True, self._program.running - 1
+        self._back.release()
+
+
+def run(
+    kernel: Callable[[], None], grid: Sequence[int], sides: Sequence[int], warps: int, enter: Callable[..., Any]
+) -> None:
+    """`sides` are a cluster's. `enter` is told each warp whose turn it is, and its program's place in the grid."""
+    for x, y in itertools.product(*(range(0, grid[axis], sides[axis]) for axis in (0, 1))):
+        cluster = [_Program((x + i, y + j), warps) for j in range(sides[1]) for i in range(sides[0])]
+        back = threading.Semaphore(0)
+        left = [Warp(index, program, cluster, back) for program in cluster for index in range(warps)]
+        for warp in left:
+            threading.Thread(target=warp._run, args=(kernel,), daemon=True).start()
+        while left:
+            warp = next((warp for warp in left if warp._until()), None)  # type: ignore[assignment]
+            assert warp, "every warp is waiting"
+            enter(warp, warp._program.place)
+            warp._turn.release()
+            back.acquire()
+            if warp._error:
+                raise warp._error
+            if warp._ended:
+                left.remove(warp)
