@@ -29,7 +29,8 @@ from weldnn.kernels.common.window import shifts
 from weldnn.kernels.conv import tma
 from weldnn.kernels.conv.problem import ConvProblem, Operand, WgmmaConfig
 
-_PRODUCERS_REGISTERS = 40
+_PRODUCERS = tl.constexpr(40)
+"""The registers that a thread keeps if it only starts copies."""
 
 
 class Reach(NamedTuple):
@@ -325,7 +326,7 @@ def _compute(
         if tiling.split_k > 1:
             parts = memory + layout.parts + warp // tiling.split_k * (tiling.split_k * SUMS * 128)
             hopper.send_sums(SUMS, parts + tl.program_id(1) * (SUMS * 128), merged, warp % tiling.split_k)
-        if owns:
+        if tiling.split_k == 1 or hopper.warp() % tiling.split_k == tl.program_id(1):
             if tiling.split_k > 1:
                 hopper.wait_for(merged, 0)
                 hopper.gather_sums(SUMS, parts, tiling.split_k, ELEMENT)
@@ -375,7 +376,7 @@ def conv_wgmma(
     SUMS: tl.constexpr = tiling.blocks * tiling.columns // 2 * (len(sources) if APART else 1)
     memory = hopper.claim(layout.size, REGISTERS, SUMS)
     start(schedule)
-    warp = hopper.warp() & 31
+    warp = hopper.warp()
     mine = tl.program_id(0) // tiling.pair, tl.num_programs(0) // tiling.pair
     if warp == 0:
         hopper.prepare(memory + layout.pixels.barriers, layout.pixels.stages, 1, WARPS)
@@ -384,19 +385,21 @@ def conv_wgmma(
         hopper.prepare(memory + layout.filters.barriers, 1 if tiling.resident else layout.filters.stages, 1, WARPS * tiling.pair)
         if tiling.split_k > 1:
             hopper.prepare(memory + layout.merged, WARPS, 1, 1)
-    for i in tl.static_range(len(sources)):
-        if warp == WARPS * tiling.teams:
+    if warp == 2:
+        for i in tl.static_range(len(sources)):
             hopper.fetch_map(sources[i].x)
             hopper.fetch_map(sources[i].w)
     hopper.meet(tiling.pair * tiling.split_k > 1)
 
-    if warp < WARPS * tiling.teams:
+    # Asked anew, or the compiler would copy what warps must do together into each one's branch above.
+    if hopper.warp() < WARPS * tiling.teams:
         if TRADED:
             hopper.trade_registers(TRADED, True)
-        _compute(schedule, sources, out, tiling, layout, memory, mine, warp, APART, ELEMENT)
+        _compute(schedule, sources, out, tiling, layout, memory, mine, hopper.warp() & 31, APART, ELEMENT)
     else:
         if TRADED:
-            hopper.trade_registers(40, False)
+            hopper.trade_registers(_PRODUCERS, False)
+        warp = hopper.warp()
         if warp == WARPS * tiling.teams:
             if not tiling.resident:
                 for i in tl.static_range(len(sources)):
@@ -475,7 +478,7 @@ def registers_of(config: WgmmaConfig, sums: int) -> tuple[int, int]:
     """Those that a thread starts with, and those that one which computes then trades up to, or 0."""
     groups = config.groups * config.teams
     even = min(512 // (config.together * (groups + 1)), 255) & -8
-    traded = min((even * (groups + 1) - _PRODUCERS_REGISTERS) // groups, 255) & -8
+    traded = min((even * (groups + 1) - _PRODUCERS.value) // groups, 255) & -8
     return even, traded * (even < traded and even < config.blocks * (config.columns // 2 * sums + 32) + 56)
 
 

@@ -113,7 +113,7 @@ def configs(problem: Extents, target: Target) -> Iterator[WgmmaConfig]:
         if tiles <= target.sms * (teams - 1) or (blocks * groups > 1 and problem.pixels <= config.rows // 2):
             continue
         forms = [config]
-        if groups * teams == 1 or sums <= 32:
+        if sums * groups * teams <= 64:
             forms += [config._replace(together=2)] * (tiles > target.sms and groups * teams <= 2)
         if teams == 1:
             splits = (n for n in (2, 3, 4, 6, 8) if n <= steps and n * tiles <= target.sms)
