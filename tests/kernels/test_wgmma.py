@@ -7,9 +7,9 @@ import pytest
 from tests.harness import Case, Forced
 from tests.kernels.test_configs import CONVS, residual
 from weldnn.compiler.assemble import Choice
-from weldnn.kernels.conv import wgmma_search
 from weldnn.kernels.conv.extents import Extents
 from weldnn.kernels.conv.implicit_gemm import Convolution
+from weldnn.kernels.conv.wgmma import search
 
 LAYERS = CONVS | {
     "deep": residual((3, 320, 9, 11), (128, 320, 3, 3), (3, 128, 9, 11), padding=1),
@@ -17,6 +17,7 @@ LAYERS = CONVS | {
     "large": residual((3, 32, 19, 21), (64, 32, 3, 3), (3, 64, 19, 21), padding=1),
     "5x5 3-D": residual((2, 16, 3, 7, 6), (48, 16, 2, 5, 5), (2, 48, 2, 7, 6), padding=[0, 2, 2]),
     "1-D dilated": residual((3, 24, 70), (32, 24, 3), (3, 32, 70), padding=4, dilation=4),
+    "4x6 strided": residual((2, 16, 12, 18), (32, 16, 4, 6), (2, 32, 6, 5), stride=(2, 3), padding=1),
     "computed weights": lambda t: t.conv(t.x(2, 16, 5, 7), t.x(32, 16, 3, 3) * 0.125, padding=1),
 }
 FORMS = [
@@ -26,14 +27,14 @@ FORMS = [
     ("residual", "tf32", 132, {"halo": 2, "split_k": 2}),
     ("residual 1x1", "fp16", 2, {"teams": 2, "resident": True}),
     ("deep", "fp16", 132, {"split_k": 8, "columns": 32}),
-    ("deep", "fp16", 132, {"split_k": 6, "groups": 3, "halo": 1}),
+    ("deep", "fp16", 132, {"split_k": 6, "groups": 2, "halo": 1}),
     ("deep", "fp16", 2, {"halo": 2, "resident": False, "teams": 2}),
-    ("deep", "fp16", 2, {"halo": 1, "paired": True, "teams": 1, "blocks": 2}),
+    ("deep", "fp16", 2, {"halo": 1, "paired": True, "teams": 1, "groups": 2}),
     ("deep 1x1", "fp16", 2, {"paired": True, "teams": 2, "columns": 192}),
     ("deep 1x1", "tf32", 3, {"teams": 3, "columns": 96}),
     ("deep 1x1", "fp16", 2, {"together": 2}),
     ("large", "fp16", 2, {"halo": 2, "teams": 4}),
-    ("large", "fp16", 2, {"halo": 2, "blocks": 4}),
+    ("large", "fp16", 2, {"halo": 2, "blocks": 2}),
     ("large", "fp16", 2, {"halo": 1, "groups": 2, "teams": 2}),
     ("5x5 3-D", "fp16", 132, {"halo": 2}),
     ("5x5 3-D", "fp16", 132, {"halo": 1, "split_k": 4}),
@@ -42,6 +43,7 @@ FORMS = [
     ("same lower", "fp16", 132, {}),
     ("padding past the window", "fp16", 132, {"halo": 2}),
     ("strided", "fp16", 132, {"split_k": 4}),
+    ("4x6 strided", "fp16", 132, {"halo": 2}),
     ("strided 3-D", "fp16", 132, {}),
     ("transposed", "fp16", 132, {"halo": 2}),
     ("projection shortcut", "fp16", 132, {"split_k": 3}),
@@ -54,7 +56,7 @@ def configs_of(forced):
     if forced.target.arch != 90:
         pytest.skip("only compute capability 9.0 has wgmma")
     task = forced.task(Convolution)
-    return task, sorted(set(wgmma_search.configs(Extents.of(task.problem), forced.target)))
+    return task, sorted(set(search.configs(Extents.of(task.problem), forced.target)))
 
 
 @pytest.mark.parametrize(("name", "precision", "sms", "form"), FORMS, ids=lambda value: str(value).replace(" ", "_"))

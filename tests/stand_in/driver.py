@@ -272,7 +272,8 @@ class Driver:
         return cu.CUfunction(int(module))
 
     def cuFuncSetAttribute(self, function, attribute, value):
-        self.find(function, Module)
+        need(value <= self.attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"], "the GPU has less shared memory")
+        self.find(function, Module).allowed = value
 
     def cuTensorMapEncodeTiled(self, element, rank, address, shape, strides, box, steps, *options):
         element = _ELEMENTS[element.name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")]
@@ -299,7 +300,15 @@ class Driver:
         need(not count, "the stand-in takes dependencies only as edges")
         nodes = self.find(graph, Graph)
         nodes.append(Node(self.find(parameters.func, Module), parameters, self.memory, self._tensor_map))
+        self._last_node = nodes[-1]
         return cu.CUgraphNode(len(nodes))
+
+    def cuGraphKernelNodeSetAttribute(self, node, attribute, value):
+        need(attribute.name.endswith("CLUSTER_DIMENSION"), f"the stand-in does not know {attribute.name}")
+        node, sides = self._last_node, (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z)
+        whole = all(n % side == 0 for n, side in zip(node.grid, sides, strict=True))
+        need(whole and sides[0] * sides[1] * sides[2] <= 8, f"the grid {node.grid} has no clusters of {sides}")
+        node.cluster = sides[:2]
 
     def cuGraphAddDependencies(self, graph, sources, targets, edges, count):
         nodes = self.find(graph, Graph)

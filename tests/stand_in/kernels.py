@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 from tests.stand_in.memory import need
-from tests.stand_in.product import ELEMENTS, Binary, Group, Variable, interpret, interpreting
+from tests.stand_in.product import ELEMENTS, Binary, Group, Launch, Variable, interpret, interpreting
 
 FAULTY_BIT = 1 << 64 + 21
 """Of a tensor map. Drivers up to CUDA 13.1 may set it for a tensor under 128 KiB, for which it is wrong."""
@@ -60,6 +60,7 @@ def compile_kernel(kernel, *target):
 class Module:
     def __init__(self, cubin):
         self.kernel, self.digest, self.live = pickle.loads(cubin), hashlib.sha1(cubin).digest(), True
+        self.allowed = 48 << 10
 
 
 class Node:
@@ -67,6 +68,8 @@ class Node:
 
     def __init__(self, module, parameters, memory, tensor_map):
         self.module, self.grid = module, (parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ)
+        self.shared, self.cluster = parameters.sharedMemBytes, ()
+        need(self.shared <= module.allowed, "the kernel is not allowed so much shared memory")
         need(min(self.grid) > 0 and max(self.grid[1:]) < 1 << 16, f"the grid {self.grid} cannot be launched")
         need(parameters.blockDimX == 32 * module.kernel.warps, "the kernel was compiled for other threads")
         self.after, self.blocks, self._values, self._relative = {}, [], [], []
@@ -84,7 +87,13 @@ class Node:
             return self.blocks.index(block), address - block.address
 
         for type in _types(module.kernel.parameters):
-            if found := _descriptor(type):
+            if type.startswith("tensormap"):
+                map = tensor_map(take("128s"))
+                strides = [*(n // ELEMENTS[map.element].size for n in map.strides[::-1]), 1]
+                box = [n // step for n, step in zip(map.box, map.steps, strict=True)]
+                self._values.append((map.address, *(rest := (map.shape[::-1], strides, map.steps[::-1], box[::-1]))))
+                self._relative.append((relative(map.address), *rest))
+            elif found := _descriptor(type):
                 (element, box), map = found, tensor_map(take("128s"))
                 element = "i8" if element == "fp8e4nv" else element  # The driver knows only bytes.
                 shape, strides, steps = [take("<i") for _ in box], [take("<q") for _ in box], map.steps[::-1]
@@ -92,7 +101,7 @@ class Node:
                 steps_apart = [n * step for n, step in zip(box, steps, strict=True)]
                 expected = element, shape, [n * ELEMENTS[element].size for n in strides[:-1]], steps_apart
                 need(described == expected, f"the kernel expects a tensor map of {expected}, not {described}")
-                self._values.append((map.address, shape, strides, steps if max(steps) > 1 else ()))
+                self._values.append((map.address, shape, strides, steps if max(steps) > 1 else (), ()))
                 self._relative.append((relative(map.address), shape, strides, steps))
             else:
                 self._values.append(value := take(_FORMATS.get(type, "<Q")))
@@ -104,9 +113,10 @@ class Node:
         return 200e-6 + 1e-6 * self.grid[0] * self.grid[1] * self.grid[2]
 
     def run(self):
+        launch = Launch(self.module.kernel, self.grid, (), (), (), shared=self.shared, cluster=self.cluster)
         if self.module.kernel.name == "read_pictures":  # It reads memory that no parameter names.
             with interpreting():
-                return interpret(self.module.kernel, self.grid, self._values)
+                return interpret(launch, self._values)
 
         def contents():
             return [hashlib.sha1(block.bytes).digest() for block in self.blocks]
@@ -114,7 +124,7 @@ class Node:
         key = self.module.digest, self.grid, repr(self._relative), *(before := contents())
         if key not in _outcomes:
             with interpreting():
-                interpret(self.module.kernel, self.grid, self._values)
+                interpret(launch, self._values)
             changed = [index for index, digest in enumerate(contents()) if digest != before[index]]
             _outcomes[key] = {index: self.blocks[index].bytes.copy() for index in changed}
         for index, array in _outcomes[key].items():

@@ -7,13 +7,14 @@ from dataclasses import replace
 from weldnn.graph.elements import ELEMENTS
 from weldnn.kernels.elementwise import compare, pointwise
 from weldnn.plan.kernel import Binary, Group, Variable
+from weldnn.plan.plan import Launch
 from weldnn.runtime import graph, nvjpeg
 from weldnn.runtime.gpu import OLDEST_DRIVER, Gpu
 from weldnn.toolchain import build
 from weldnn.toolchain.triton_internals import interpret, interpreting
 from weldnn.tuning import trial
 
-__all__ = ["ELEMENTS", "OLDEST_DRIVER", "Binary", "Group", "Variable", "interpret", "interpreting"]
+__all__ = ["ELEMENTS", "OLDEST_DRIVER", "Binary", "Group", "Launch", "Variable", "interpret", "interpreting"]
 
 
 def redirect(patch, compile_kernel, add_edges, jpeg_library):

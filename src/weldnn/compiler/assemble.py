@@ -65,6 +65,8 @@ class Assembly:
             label=work.label,
             flops=work.task.flops,
             traffic=sum({(tensor.storage, tensor.layout): tensor.nbytes for tensor in touched}.values()),
+            shared=call.shared,
+            cluster=call.cluster,
             regions=(*self._regions(encoding.reads, False), *self._regions(encoding.writes, True)),
         )
         for tensor in encoding.writes:
@@ -122,6 +124,7 @@ class Encoding:
 
     def __init__(self, assembly: Assembly, work: Work, call: c.Call, specialized: bool) -> None:
         self._assembly, self._work, self._specialized = assembly, work, specialized
+        self._takes_any_box = call.function.is_gluon()
         self._largest = 0
         """The largest size or count of elements."""
         self.arguments: list[p.Argument] = [_FLAGS]
@@ -176,8 +179,9 @@ class Encoding:
             case c.TensorMap():
                 self.reads.append(tensor := argument.tensor)
                 stored, geometry = tensor.element.stored_as, (argument.shape, argument.strides, argument.steps)
-                self.arguments.append(p.Descriptor(self._address(tensor), stored, *geometry))
-                return Variable, f"tensordesc<{stored}{list(argument.box)}>"
+                box = argument.box if self._takes_any_box else ()
+                self.arguments.append(p.Descriptor(self._address(tensor), stored, *geometry, box))
+                return Variable, f"tensormap<{stored}>" if box else f"tensordesc<{stored}{list(argument.box)}>"
             case c.Scratch(element, count):
                 return self._pointer(Tensor.allocate("arena", element, (count,)), self.private)
             case c.Counters(count):

@@ -48,7 +48,7 @@ class InterpretedProgram:
         with triton_internals.interpreting():
             for launch in self.plan.launches:
                 start, values = time.perf_counter(), [self._value(launch, argument) for argument in launch.arguments]
-                triton_internals.interpret(launch.kernel, launch.grid, values)
+                triton_internals.interpret(launch, values)
                 timings.append((launch.names, time.perf_counter() - start))
         if self._faults.any():
             raise InputError(self.plan.faults[self._faults.argmax()])
@@ -64,8 +64,8 @@ class InterpretedProgram:
         match argument:
             case Pointer(buffer, offset):
                 return self._buffers[buffer].ctypes.data + offset
-            case Descriptor(pointer, _, shape, strides, steps):
-                return self._value(launch, pointer), shape, strides, steps
+            case Descriptor(pointer, _, shape, strides, steps, box):
+                return self._value(launch, pointer), shape, strides, steps, box
             case Scalar(_, value):
                 return value
             case FaultFlag(index):

@@ -12,7 +12,7 @@ class Variable:
     """A parameter that is passed at launch."""
 
     type: str
-    """As Triton spells it: "i32", "*fp16", "tensordesc<fp16[64, 64]>"."""
+    """As Triton spells it: "i32", "*fp16", "tensordesc<fp16[64, 64]>"; or "tensormap<fp16>", for any box."""
     multiple: int = 1
     """What the value, or the address, is promised to be a multiple of."""
 

@@ -47,6 +47,8 @@ class Descriptor:
     strides: tuple[int, ...]
     steps: tuple[int, ...] = ()
     """If given, a box takes every so many elements along each axis."""
+    box: tuple[int, ...] = ()
+    """If the kernel leaves it to the launch. It is then swizzled by its rows, and passed without its shape and strides."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,6 @@ class Schedule(enum.IntFlag):
     """Bring the weights into the L2 cache while waiting for the inputs."""
     OVERLAP = 16
     """Start up when released, and not only when the launches before have finished."""
-    RELEASE_AT_ONCE = 32
-    """Let the next launches start up before this one has its inputs."""
 
 
 class Region(NamedTuple):
@@ -115,6 +115,10 @@ class Launch:
     flops: int = 0
     traffic: int = 0
     """The bytes that it must read and write at least."""
+    shared: int = 0
+    """Bytes of shared memory, if the kernel leaves that to the launch."""
+    cluster: tuple[int, ...] = ()
+    """The programs along the grid's first two axes that run side by side, and can reach each other's shared memory."""
     regions: tuple[Region, ...] = field(default=(), compare=False, repr=False, metadata={"saved": False})
     """What it touches of the arena and the outputs. Only the checks of a new plan need them."""
 

@@ -18,6 +18,8 @@ _FORMATS = {"i32": "<i", "i64": "<q", "fp32": "<f", "pointer": "<Q"}
 _PACK = {type: struct.Struct(format).pack for type, format in _FORMATS.items()}
 _MAP_TYPES = {"fp16": ("FLOAT16", 2), "bf16": ("BFLOAT16", 2), "fp32": ("FLOAT32", 4)}
 _MAP_TYPES |= dict.fromkeys(("i8", "fp8e4nv"), ("UINT8", 1))
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+"""The driver's modes, by the bytes in a row."""
 _add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)  # CUDA 13 dropped the suffix.
 _ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
 
@@ -33,9 +35,15 @@ class Function:
         module = check(cu.cuModuleLoadData(binary.cubin), f"loading the kernel {name}")
         owning(self, gpu, cu.cuModuleUnload, module)
         self.handle = check(cu.cuModuleGetFunction(module, name.encode()))
-        if binary.shared > 48 << 10:
+        self._allowed = 48 << 10
+
+    def shared_for(self, launch: Launch) -> int:
+        """Its bytes of shared memory, which the kernel is allowed from now on."""
+        if (shared := launch.shared or self.shared) > self._allowed:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(self.handle, limit, binary.shared))
+            check(cu.cuFuncSetAttribute(self.handle, limit, shared))
+            self._allowed = shared
+        return shared
 
 
 def _tensor_map(
@@ -70,10 +78,11 @@ def _parameters(launch: Launch, function: Function, addresses: Sequence[int], fa
         elif isinstance(argument, Pointer):
             packed.append(_PACK["pointer"](addresses[argument.buffer] + argument.offset))
         elif isinstance(argument, Descriptor):
-            address, geometry = addresses[argument.pointer.buffer] + argument.pointer.offset, next(expected)
+            address, box = addresses[argument.pointer.buffer] + argument.pointer.offset, argument.box
+            geometry = (_SWIZZLES[box[-1] * _MAP_TYPES[argument.element][1]], *box) if box else next(expected)
             shape, strides = argument.shape, argument.strides
             packed.append(function.tensor_map(argument.element, address, shape, strides, argument.steps, *geometry))
-            packed += *map(_PACK["i32"], shape), *map(_PACK["i64"], strides)
+            packed += () if box else (*map(_PACK["i32"], shape), *map(_PACK["i64"], strides))
         elif isinstance(argument, FaultFlag):
             packed.append(_PACK["pointer"](faults + 4 * argument.index))
         else:
@@ -84,10 +93,16 @@ def _parameters(launch: Launch, function: Function, addresses: Sequence[int], fa
 def _add_node(graph: cu.CUgraph, launch: Launch, function: Function, parameters: list[bytes]) -> cu.CUgraphNode:
     node = cu.CUDA_KERNEL_NODE_PARAMS()
     pointers = (ctypes.c_char_p * len(parameters))(*parameters)
-    node.func, node.kernelParams, node.sharedMemBytes = function.handle, ctypes.addressof(pointers), function.shared
+    node.func, node.kernelParams = function.handle, ctypes.addressof(pointers)
+    node.sharedMemBytes = function.shared_for(launch)
     node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
     node.blockDimX, node.blockDimY, node.blockDimZ = function.threads, 1, 1
-    return check(cu.cuGraphAddKernelNode(graph, None, 0, node), f"adding {launch.label} to a CUDA graph")
+    added = check(cu.cuGraphAddKernelNode(graph, None, 0, node), f"adding {launch.label} to a CUDA graph")
+    if launch.cluster:
+        value, name = cu.CUkernelNodeAttrValue(), cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        struct.pack_into("III", (ctypes.c_char * 12).from_address(value.getPtr()), 0, *launch.cluster, 1)
+        check(cu.cuGraphKernelNodeSetAttribute(added, name, value), f"making clusters of {launch.label}")
+    return added
 
 
 def _edge(overlap: bool) -> cu.CUgraphEdgeData:

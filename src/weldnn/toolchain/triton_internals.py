@@ -25,6 +25,7 @@ from weldnn.errors import DeviceError
 from weldnn.kernels.common import hopper
 from weldnn.kernels.common.codegen import HEADER, INTRINSICS
 from weldnn.plan.kernel import Binary, Fixed, Generated, Group, Kernel, Parameter, Variable
+from weldnn.plan.plan import Launch
 from weldnn.toolchain import warps
 
 exclusive = threading.RLock()
@@ -155,20 +156,10 @@ def resources(cubin: bytes) -> dict[str, int]:
     return {name: int(count) for name, count in re.findall(r"(\w+):(\d+)", report.stdout.decode())}
 
 
-def descriptor_of(type: str) -> tuple[str, list[int]] | None:
-    """The element and the box of a tensor descriptor's type."""
-    found = re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", type)
-    return (found[1], [int(n) for n in found[2].split(",")]) if found else None
-
-
-def _bytes_in(element: str) -> int:
-    return tl.str_to_ty(element, None).primitive_bitwidth // 8
-
-
-def types_of(parameter: Parameter) -> list[str]:
+def _types_of(parameter: Parameter) -> list[str]:
     """Of the parameters that are passed at launch."""
     if isinstance(parameter, Group):
-        return [type for item in parameter.items for type in types_of(item)]
+        return [type for item in parameter.items for type in _types_of(item)]
     return [parameter.type] if isinstance(parameter, Variable) else []
 
 
@@ -182,28 +173,17 @@ def _gluon_source() -> type:
     return GluonASTSource
 
 
-def _cluster(kernel: Kernel) -> tuple[int, int]:
-    return _nest(kernel.parameters, lambda one, _: getattr(one, "value", 0))[kernel.parameters.fields.index("CLUSTER")]
-
-
-def _for_all_warps(ptx: str, kernel: Kernel, metadata: dict[str, Any]) -> str:
-    """One warp's program as that of all the kernel's, with what it claims. Its descriptors were compiled as pointers."""
-    claims = re.search(rf"{hopper.CLAIM} (\d+) (\d+)", ptx)
-    assert claims and not metadata["shared"], "a warp's program may not use Triton's shared memory"
-    (shared, registers), (across, down) = map(int, claims.groups()), _cluster(kernel)
-    needs = f".reqntid {32 * kernel.warps}\n.maxnreg {registers}"
-    needs += f"\n.reqnctapercluster {across}, {down}" if across * down > 1 else ""
-    ptx = ptx.replace("%tid.x", "%laneid").replace(hopper.THREAD, "%tid.x").replace(".reqntid 32", needs)
+def _for_all_warps(ptx: str, kernel: Kernel) -> str:
+    """One warp's program as that of all the kernel's, with what it claims. Its tensor maps were compiled as pointers."""
+    (registers,) = re.findall(rf"{hopper.CLAIM} (\d+)", ptx)
+    ptx = ptx.replace("%tid.x", "%laneid").replace(hopper.THREAD, "%tid.x")
+    ptx = ptx.replace(".reqntid 32", f".reqntid {32 * kernel.warps}\n.maxnreg {registers}")
     ptx = ptx.replace(".visible .entry", f".extern .shared .align 1024 .b8 {hopper.POOL}[];\n.visible .entry")
-    index, descriptors = 0, []
-    for found in map(descriptor_of, types_of(kernel.parameters)):
-        if found:
-            (element, box), name = found, f"{kernel.name}_param_{index}"
+    for index, type in enumerate(_types_of(kernel.parameters)):
+        if type.startswith("tensormap"):
+            name = f"{kernel.name}_param_{index}"
             ptx = re.sub(rf"\.param \.u64 .* {name},", f".param .align 64 .b8 {name}[128],", ptx)
             ptx = re.sub(rf"ld\.param\S+\s+(%\w+), \[{name}\];", rf"mov.b64 \1, {name}; cvta.param.u64 \1, \1;", ptx)
-            descriptors.append({"swizzle": (box[-1] * _bytes_in(element)).bit_length() - 5, "block_size": box})
-        index += 1 + 2 * len(found[1]) if found else 1
-    metadata.update(shared=shared, num_warps=kernel.warps, tensordesc_meta=descriptors)
     return ptx
 
 
@@ -224,9 +204,7 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
             return "constexpr"
         if parameter.multiple > 1:
             promises[path] = [["tt.divisibility", parameter.multiple]]
-        if function.is_gluon() and (found := descriptor_of(parameter.type)):
-            return "*i8", *["i32"] * len(found[1]), *["i64"] * len(found[1])
-        return parameter.type
+        return "*i8" if parameter.type.startswith("tensormap") else parameter.type
 
     signature = dict(zip(kernel.parameters.fields, _nest(kernel.parameters, describe), strict=True))
     kind, count = (_gluon_source(), 1) if function.is_gluon() else (ASTSource, kernel.warps)
@@ -251,7 +229,8 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
         if name == "ptx" and kernel.cached:  # Triton has no option for it.
             module = module.replace("cp.async.cg.", "cp.async.ca.")
         if name == "ptx" and function.is_gluon():
-            module = _for_all_warps(module, kernel, metadata)
+            assert not metadata["shared"], "a warp's program may not use Triton's shared memory"
+            module, metadata["num_warps"] = _for_all_warps(module, kernel), kernel.warps
         outputs[name] = module
     # The assembler may spill to fit one more program on an SM. That stays only on sm_90, where it was timed.
     # A recurrent layer has fewer programs than there are SMs, so it never gains.
@@ -312,7 +291,7 @@ def _take_steps(descriptor: Any, steps: Sequence[int]) -> None:
     descriptor.materialize_pointers = lambda offsets: tuple(map(picked, every(offsets)))
 
 
-def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> None:
+def interpret(launch: Launch, values: Sequence[Any]) -> None:
     """Runs a launch inside `interpreting`. A pointer is a host address; a descriptor adds its geometry."""
     from triton.runtime import interpreter
 
@@ -325,15 +304,15 @@ def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> Non
         if not isinstance(parameter, Variable):
             return _constant(kernel, parameter)
         value = next(remaining)
-        if found := descriptor_of(parameter.type):
-            address, shape, strides, steps = value
-            if function.is_gluon():
-                return warps.Boxes(address, shape, strides, steps, found[1], _bytes_in(found[0]))
+        if found := re.fullmatch(r"tensormap<(\w+)>", parameter.type):
+            return warps.Boxes(*value, tl.str_to_ty(found[1], None).primitive_bitwidth // 8)
+        if found := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", parameter.type):
+            address, shape, strides, steps, _ = value
             descriptor = interpreter.interpreter_semantic.make_tensor_descriptor(
-                tensor("*" + found[0], address),
+                tensor("*" + found[1], address),
                 [tensor("i32", n) for n in shape],
                 [*(tensor("i64", n) for n in strides[:-1]), tl.constexpr(1)],
-                [tl.constexpr(n) for n in found[1]],
+                [tl.constexpr(int(n)) for n in found[2].split(",")],
             )
             if steps:
                 _take_steps(descriptor.handle, steps)
@@ -341,18 +320,19 @@ def interpret(kernel: Kernel, grid: Sequence[int], values: Sequence[Any]) -> Non
         assert parameter.multiple == 1 or value % parameter.multiple == 0, f"{kernel.name}: a promise is broken"
         return tensor(parameter.type, value)
 
+    kernel, grid = launch.kernel, launch.grid
     remaining, function = iter(values), function_of(kernel.function)
     arguments = _nest(kernel.parameters, argument)
     interpreter.interpreter_builder.set_grid_dim(*grid)
     program = functools.partial(_rewritten(function.fn), *arguments)
     if function.is_gluon():
-        return _interpret_warps(program, grid, kernel)
+        return _interpret_warps(program, launch)
     for index in itertools.product(*map(range, grid)):
         interpreter.interpreter_builder.set_grid_idx(*index)
         program()
 
 
-def _interpret_warps(program: Callable[[], None], grid: Sequence[int], kernel: Kernel) -> None:
+def _interpret_warps(program: Callable[[], None], launch: Launch) -> None:
     from unittest import mock
 
     from triton.runtime import interpreter
@@ -377,4 +357,4 @@ def _interpret_warps(program: Callable[[], None], grid: Sequence[int], kernel: K
     running: list[warps.Warp] = []
     names = [name for name in vars(warps.Warp) if not name.startswith("_")]
     with mock.patch.multiple(hopper, **{name: functools.partial(carry_out, name) for name in names}):
-        warps.run(program, grid, _cluster(kernel), kernel.warps, enter)
+        warps.run(program, launch, enter)

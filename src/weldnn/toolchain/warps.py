@@ -11,12 +11,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from weldnn.graph.types import BFLOAT16, FP8, Array, dtype_named
 from weldnn.kernels.common import hopper
+from weldnn.plan.plan import Launch
 
 _TYPES = {"fp16": "float16", "bf16": BFLOAT16, "tf32": "float32", "fp8": FP8, "i8": "int8"}
 
@@ -63,8 +64,8 @@ class _Program:
     place: tuple[int, int]
     running: int
     """Its warps that have not ended."""
+    memory: Array
     met: int = 0
-    memory: Array = field(default_factory=lambda: np.zeros(0, np.uint8))
     barriers: dict[int, _Barrier] = field(default_factory=dict)
 
 
@@ -73,16 +74,17 @@ class Warp:
 
     def __init__(self, index: int, program: _Program, cluster: list[_Program], back: threading.Semaphore) -> None:
         self._index, self._program, self._cluster, self._back = index, program, cluster, back
-        self._turn, self._products = threading.Semaphore(0), deque[Callable[[], None]]()
+        self._turn, self._batches = threading.Semaphore(0), deque[list[Callable[[], None]]]([[]])
         self._until: Callable[[], bool] = lambda: True
         self._error: BaseException | None = None
         self._ended = False
 
-    def claim(self, shared: int, registers: int, sums: int) -> int:
-        if not self._program.memory.size:
-            self._program.memory = np.full(shared, 0xFF, np.uint8)
+    def claim(self, registers: int, sums: int) -> int:
         self._sums = np.full((sums, 8, 4), -1, np.int32)
         return 0
+
+    def opaque(self, value: int) -> int:
+        return value
 
     def warp(self) -> int:
         return self._index
@@ -123,34 +125,34 @@ class Warp:
     def clear_sums(self, count: int) -> None:
         self._settled()[:count] = 0
 
-    def multiply(
-        self, first: int, a: int, b: int, offsets: Sequence[Sequence[int]], shape: Sequence[int], element: str
-    ) -> None:
+    def multiply(self, first: int, a: int, b: int, shape: Sequence[int], starts: bool, element: str) -> None:
         blocks, columns, depth = shape
-        sums = self._sums.view(np.int32 if element == "i8" else np.float32)[first : first + blocks * columns // 2]
+        sums = self._numbers(element)[first : first + blocks * columns // 2]
+        assert starts or self._batches[-1], "a batch of products must start with a fence"
 
         def tile(start: int, rows: int) -> Array:
             numbers = self._program.memory[start : start + rows * depth].view(dtype_named(_TYPES[element]))
             return numbers.astype(sums.dtype).reshape(rows, depth // numbers.itemsize)
 
         def add() -> None:
-            for past_a, past_b in offsets:
-                product = tile(a + past_a, 64 * blocks).reshape(blocks, 4, 16, -1)[:, self._index % 4]
-                product = product @ tile(b + past_b, columns).T
-                sums[:] += product.reshape(blocks, 2, 8, -1, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(sums.shape)
+            product = tile(a, 64 * blocks).reshape(blocks, 4, 16, -1)[:, self._index % 4] @ tile(b, columns).T
+            sums[:] += product.reshape(blocks, 2, 8, -1, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(sums.shape)
 
-        self._products.append(add)
+        self._batches[-1].append(add)
 
     def wait_for_products(self, left: int) -> None:
-        while len(self._products) > left:
-            self._products.popleft()()
+        self._batches.append([])
+        self._finish(left)
+
+    def settle(self) -> None:
+        self._finish(0)
 
     def send_sums(self, count: int, to: int, barrier: int, program: int) -> None:
         self._deliver(self._cluster[program], to, self._settled()[:count].ravel().view(np.uint8), barrier)
 
-    def gather_sums(self, count: int, start: int, parts: int, element: str) -> None:
-        sent = self._program.memory[start : start + parts * count * 128].view(np.int32 if element == "i8" else "f4")
-        self._sums[:count] = sent.reshape(parts, count, 8, 4).sum(0, sent.dtype).view(np.int32)
+    def add_sums(self, count: int, start: int, element: str) -> None:
+        sums = self._numbers(element)[:count]
+        sums += self._program.memory[start : start + count * 128].view(sums.dtype).reshape(sums.shape)
 
     def sums_of(self, first: int, blocks: int, columns: int, run: int, element: str) -> Array:
         sums = self._settled()[hopper.held_sums(first, blocks, columns, run)].reshape(2 * blocks, run, 8, 4)
@@ -159,8 +161,16 @@ class Warp:
     def places(self, count: int, axis: int, run: int) -> Array:
         return np.expand_dims(np.arange(count, dtype=np.int32), 1 - axis)
 
+    def _finish(self, left: int) -> None:
+        while len(self._batches) > left + 1:
+            for add in self._batches.popleft():
+                add()
+
+    def _numbers(self, element: str) -> Array:
+        return self._sums.view(np.int32 if element == "i8" else np.float32)
+
     def _settled(self) -> Array:
-        assert not self._products, "sums are touched while a product is in flight"
+        assert not any(self._batches), "sums are touched while a product is in flight"
         return self._sums
 
     def _programs(self, count: int) -> list[_Program]:
@@ -190,12 +200,12 @@ class Warp:
         self._back.release()
 
 
-def run(
-    kernel: Callable[[], None], grid: Sequence[int], sides: Sequence[int], warps: int, enter: Callable[..., Any]
-) -> None:
-    """`sides` are a cluster's. `enter` is told each warp whose turn it is, and its program's place in the grid."""
-    for x, y in itertools.product(*(range(0, grid[axis], sides[axis]) for axis in (0, 1))):
-        cluster = [_Program((x + i, y + j), warps) for j in range(sides[1]) for i in range(sides[0])]
+def run(kernel: Callable[[], None], launch: Launch, enter: Callable[[Warp, tuple[int, int]], None]) -> None:
+    """`enter` is told each warp whose turn it is, and its program's place in the grid."""
+    sides, warps = launch.cluster or (1, 1), launch.kernel.warps
+    for x, y in itertools.product(*(range(0, launch.grid[axis], sides[axis]) for axis in (0, 1))):
+        places = [(x + i, y + j) for j in range(sides[1]) for i in range(sides[0])]
+        cluster = [_Program(place, warps, np.full(launch.shared, 0xFF, np.uint8)) for place in places]
         back = threading.Semaphore(0)
         left = [Warp(index, program, cluster, back) for program in cluster for index in range(warps)]
         for warp in left:

@@ -106,6 +106,8 @@ class Call:
     warps: int = 4
     stages: int = 1
     cached: bool = False
+    shared: int = 0
+    cluster: Shape = ()
 
 
 Config = TypeVar("Config")

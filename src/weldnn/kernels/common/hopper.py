@@ -1,7 +1,6 @@
 """The instructions of compute capability 9.0 that Triton keeps to itself: barriers, TMA, wgmma and clusters.
 
-A kernel that uses them is written in Gluon as the program of one warp, and starts with `claim`. Its
-parameter `CLUSTER` has the sides of its clusters. Its warps take different
+A kernel that uses them is written in Gluon as the program of one warp, and starts with `claim`. Its warps take different
 roles, so it may use nothing for which Triton would need shared memory or a barrier. Addresses in shared memory are
 plain integers. The sums of its products are registers that only these functions name, so that no compiler moves them
 while a product is in flight.
@@ -59,9 +58,15 @@ def _instruction(write: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_instruction
-def claim(emit: _Emit, shared: int, registers: int, sums: int) -> tl.tensor:
-    """States a program's bytes of shared memory, and a thread's registers and sums. Gives the memory."""
-    return emit(f"{CLAIM} {shared} {registers}\n.reg .b32 sum<{sums}>; mov.u32 $0, {POOL};")
+def claim(emit: _Emit, registers: int, sums: int) -> tl.tensor:
+    """States a thread's registers and sums. Gives the start of the shared memory."""
+    return emit(f"{CLAIM} {registers}\n.reg .b32 sum<{sums}>; mov.u32 $0, {POOL};")
+
+
+@_instruction
+def opaque(emit: _Emit, value: Any) -> tl.tensor:
+    """Hides it from the compiler, which might else copy what warps must do together into each one's own branch."""
+    return emit("mov.u32 $0, $1;", value)
 
 
 @_instruction
@@ -83,18 +88,18 @@ def trade_registers(emit: _Emit, count: int, more: bool) -> None:
 
 
 @_instruction
-def prepare(emit: _Emit, start: Any, pairs: int, first: int, second: int) -> None:
+def prepare(emit: _Emit, start: Any, pairs: Any, first: int, second: int) -> None:
     """Up to 32 pairs of barriers. A phase of each ends after so many arrivals, once the bytes that it expects have come."""
-    lines = f".reg .pred p; .reg .b32 at; mov.u32 at, %laneid; setp.lt.u32 p, at, {pairs}; mad.lo.u32 at, at, 16, $1;"
+    lines = f".reg .pred p; .reg .b32 at; mov.u32 at, %laneid; setp.lt.u32 p, at, $2; mad.lo.u32 at, at, 16, $1;"
     name = "@p mbarrier.init.shared::cta.b64"
-    emit(f"{{ {lines} {name} [at], {first}; {name} [at + 8], {second}; }}", start)
+    emit(f"{{ {lines} {name} [at], {first}; {name} [at + 8], {second}; }}", start, pairs)
 
 
 @_instruction
-def meet(emit: _Emit, cluster: bool) -> None:
+def meet(emit: _Emit, cluster: Any) -> None:
     """Waits for every thread of the program, or of its cluster. They then see the barriers that were prepared."""
-    waiting = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" if cluster else "bar.sync 0;"
-    emit(f"fence.mbarrier_init.release.cluster; {waiting}")
+    both = "@p barrier.cluster.arrive.relaxed.aligned; @p barrier.cluster.wait.aligned; @!p bar.sync 0;"
+    emit(f"{{ .reg .pred p; setp.ne.u32 p, $1, 0; fence.mbarrier_init.release.cluster; {both} }}", cluster)
 
 
 @_instruction
@@ -125,18 +130,18 @@ def wait_for(emit: _Emit, barrier: Any, parity: Any) -> None:
 
 
 @_instruction
-def fetch_map(emit: _Emit, tensor_map: Sequence[Any]) -> None:
+def fetch_map(emit: _Emit, tensor_map: Any) -> None:
     """Has TMA read a tensor map ahead of its use."""
-    emit("prefetch.tensormap [$1];", tensor_map[0])
+    emit("prefetch.tensormap [$1];", tensor_map)
 
 
 @_instruction
-def copy(emit: _Emit, to: Any, tensor_map: Sequence[Any], corner: Sequence[Any], barrier: Any, programs: int) -> None:
+def copy(emit: _Emit, to: Any, tensor_map: Any, corner: Sequence[Any], barrier: Any, programs: int) -> None:
     """Starts TMA on a box, whose bytes count at the barrier. With several `programs`, each in the cluster gets it."""
     name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = f"[$1], [$2, {{{', '.join(f'${4 + i}' for i in range(len(corner)))}}}], [$3]"
     text = f"{name} {operands};" if programs == 1 else f"{name}.multicast::cluster {operands}, {2**programs - 1};"
-    emit(text, to, tensor_map[0], barrier, *corner[::-1])
+    emit(text, to, tensor_map, barrier, *corner[::-1])
 
 
 @_instruction
@@ -145,34 +150,35 @@ def clear_sums(emit: _Emit, count: int) -> None:
 
 
 @_instruction
-def multiply(
-    emit: _Emit, first: int, a: Any, b: Any, offsets: Sequence[Sequence[int]], shape: Sequence[int], element: str
-) -> None:
-    """Starts four warps on adding products to the sums from `first` on: for each of the `offsets`, of the tiles so far
-    past `a` and `b`.
+def multiply(emit: _Emit, first: int, a: Any, b: Any, shape: Sequence[int], starts: bool, element: str) -> None:
+    """Has four warps add a product to the sums from `first` on. `starts` is for the first after any wait.
 
-    `shape` is the blocks of 64 rows in a tile of `a`, the rows in one of `b`, and the bytes in a row. The tiles are as TMA
-    leaves them, whose swizzle follows from the address, so one of `a` may start at any row.
+    `shape` is the blocks of 64 rows at `a`, the rows at `b`, and the bytes in a row. The tiles are as TMA leaves them.
+    Its swizzle follows from the address, so `a` may be any row.
     """
     (blocks, columns, depth), (name, plain) = shape, _PRODUCTS[element]
     high = depth // 2 | {128: 1, 64: 2, 32: 3}[depth] << 30
     lines = [".reg .b32 a, b, low; .reg .b64 left, right; bfe.u32 a, $1, 4, 14; bfe.u32 b, $2, 4, 14;"]
-    lines.append("wgmma.fence.sync.aligned;")
-    for past_a, past_b in offsets:
-        for k in range(0, depth, 32):
-            lines.append(f"add.u32 low, b, {(past_b + k) // 16}; mov.b64 right, {{low, {high}}};")
-            for block in range(blocks):
-                sums = ", ".join(f"sum{first + block * columns // 2 + i}" for i in range(columns // 2))
-                lines.append(f"add.u32 low, a, {(past_a + 64 * block * depth + k) // 16};")
-                lines.append(f"mov.b64 left, {{low, {high}}};")
-                lines.append(f"wgmma.mma_async.sync.aligned.m64n{columns}{name} {{{sums}}}, left, right, 1{plain};")
-    emit("\n".join(["{", *lines, "wgmma.commit_group.sync.aligned; }"]), a, b)
+    lines += ["wgmma.fence.sync.aligned;"] * starts
+    for k in range(0, depth, 32):
+        lines.append(f"add.u32 low, b, {k // 16}; mov.b64 right, {{low, {high}}};")
+        for block in range(blocks):
+            sums = ", ".join(f"sum{first + block * columns // 2 + i}" for i in range(columns // 2))
+            lines.append(f"add.u32 low, a, {(64 * block * depth + k) // 16}; mov.b64 left, {{low, {high}}};")
+            lines.append(f"wgmma.mma_async.sync.aligned.m64n{columns}{name} {{{sums}}}, left, right, 1{plain};")
+    emit("\n".join(["{", *lines, "}"]), a, b)
 
 
 @_instruction
 def wait_for_products(emit: _Emit, left: int) -> None:
-    """Until no more than so many calls of `multiply` are in flight."""
-    emit(f"wgmma.wait_group.sync.aligned {left};")
+    """Makes a batch of those since the last call, and waits until no more than so many batches are in flight."""
+    emit(f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {left};")
+
+
+@_instruction
+def settle(emit: _Emit) -> None:
+    """Waits for all the batches."""
+    emit("wgmma.wait_group.sync.aligned 0;")
 
 
 @_instruction
@@ -187,14 +193,12 @@ def send_sums(emit: _Emit, count: int, to: Any, barrier: Any, program: Any) -> N
 
 
 @_instruction
-def gather_sums(emit: _Emit, count: int, start: Any, parts: int, element: str) -> None:
-    """The sums become the total, in order, of so many that were sent to lie one after the other."""
+def add_sums(emit: _Emit, count: int, start: Any, element: str) -> None:
+    """Adds those that were sent there."""
     lines = [".reg .b32 at, x<4>; mov.u32 at, %laneid; mad.lo.u32 at, at, 16, $1;"]
-    adding = "add.s32" if element == "i8" else "add.f32"
     for i in range(0, count, 4):
-        for part in range(parts):
-            lines.append(f"ld.shared.v4.b32 {{x0, x1, x2, x3}}, [at + {128 * (part * count + i)}];")
-            lines += [f"{adding} sum{i + j}, sum{i + j}, x{j};" if part else f"mov.b32 sum{i + j}, x{j};" for j in range(4)]
+        lines.append(f"ld.shared.v4.b32 {{x0, x1, x2, x3}}, [at + {128 * i}];")
+        lines += [f"add.{'s32' if element == 'i8' else 'f32'} sum{i + j}, sum{i + j}, x{j};" for j in range(4)]
     emit("\n".join(["{", *lines, "}"]), start)
 
 

@@ -10,7 +10,6 @@ from weldnn.plan.plan import Schedule
 BACKWARDS = tl.constexpr(int(Schedule.BACKWARDS))
 RELEASE_EARLY = tl.constexpr(int(Schedule.RELEASE_EARLY))
 RELEASE_LATE = tl.constexpr(int(Schedule.RELEASE_LATE))
-RELEASE_AT_ONCE = tl.constexpr(int(Schedule.RELEASE_AT_ONCE))
 PREFETCH = tl.constexpr(int(Schedule.PREFETCH))
 
 
@@ -31,17 +30,9 @@ def program(schedule: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def start(schedule: tl.tensor) -> None:
-    if arch() >= 90:
-        if (schedule & RELEASE_AT_ONCE) != 0:
-            tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def wait(schedule: tl.tensor) -> None:
     """Waits for the launches before. Every program must, before it touches anything but constants."""
     if arch() >= 90:
-        start(schedule)
         tl.extra.cuda.gdc_wait()
         if (schedule & RELEASE_EARLY) != 0:
             tl.extra.cuda.gdc_launch_dependents()

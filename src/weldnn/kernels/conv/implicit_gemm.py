@@ -13,7 +13,8 @@ from weldnn.kernels.common.access import Epilogue, fetch, oriented
 from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task, cdiv
 from weldnn.kernels.common.intrinsics import no_sums, prefetch, program, release, wait
 from weldnn.kernels.common.window import check_axes
-from weldnn.kernels.conv import tma, wgmma
+from weldnn.kernels.conv import tma
+from weldnn.kernels.conv.wgmma import call as wgmma
 from weldnn.kernels.conv.problem import ConvConfig, ConvProblem, WgmmaConfig
 from weldnn.kernels.conv.extents import Extents
 from weldnn.kernels.conv.search import candidates, microseconds, untuned, usual

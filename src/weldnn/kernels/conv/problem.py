@@ -129,3 +129,8 @@ class WgmmaConfig(NamedTuple):
     @property
     def rows(self) -> int:
         return 64 * self.blocks * self.groups
+
+    @property
+    def may_split(self) -> bool:
+        """Only one team of few sums gains by it."""
+        return self.teams == self.together == 1 and not self.paired and self.rows * self.columns <= 8192

@@ -29,7 +29,7 @@ from weldnn.kernels.common.window import shifts
 from weldnn.kernels.conv.problem import ConvConfig, ConvProblem, Operand
 from weldnn.kernels.conv.split_k import complete, share, split_k_of
 
-_LONGEST_SIDE, _LONGEST_STEP = 256, 8
+LONGEST_SIDE, _LONGEST_STEP = 256, 8
 """The engine's limits on a box, counting the pixels that it skips."""
 
 
@@ -209,15 +209,15 @@ def parts_of(box: tuple[int, ...]) -> tuple[Part, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _steps(window: Window) -> tuple[int, ...]:
+def steps_of(window: Window) -> tuple[int, ...]:
     """The strides at which the engine skips pixels. One with no tap or padding between them goes into the pitch."""
     axes = zip(window.strides, window.size, window.pads, strict=True)
     return (1, *(stride if taps > 1 or any(pads) else 1 for stride, taps, pads in axes))
 
 
 def fits(windows: Iterable[Window], box: tuple[int, ...]) -> bool:
-    spans = (map(operator.mul, parts_of(box)[0].box, _steps(window)) for window in windows)
-    return max(map(max, spans)) <= _LONGEST_SIDE
+    spans = (map(operator.mul, parts_of(box)[0].box, steps_of(window)) for window in windows)
+    return max(map(max, spans)) <= LONGEST_SIDE
 
 
 def suits(problem: ConvProblem) -> bool:
@@ -226,7 +226,7 @@ def suits(problem: ConvProblem) -> bool:
         if operand.channels < 16 or operand.channels % vector or layout.alignment(1) % vector:
             return False
         strided = all(modes[-1].stride > 0 for modes in layout.axes if modes)
-        return strided and max(_steps(operand.window)) <= _LONGEST_STEP
+        return strided and max(steps_of(operand.window)) <= _LONGEST_STEP
 
     tensors = [*problem.out.tensors, *(tensor for operand in problem.operands for tensor in (operand.x, operand.w))]
     small = all(tensor.storage.nbytes < 1 << 31 for tensor in tensors)
@@ -246,7 +246,7 @@ def geometry(operand: Operand, pixels: int, rank: int) -> tuple[Shape, Shape, Sh
     """The input's shape, strides and steps as the engine sees them, for boxes of this rank. Channels are left out."""
     if rank == 1:
         return (pixels,), (operand.pixel_pitch or 0,), (1,)
-    x, steps = operand.x, _steps(operand.window)
+    x, steps = operand.x, steps_of(operand.window)
     folded = [stride // step for stride, step in zip((1, *operand.window.strides), steps, strict=True)]
     pitches = (x.layout.strides[0], *x.layout.strides[2:])
     strides = [pitch * step or operand.channels for pitch, step in zip(pitches, folded, strict=True)]

@@ -1,0 +1,1 @@
+"""Convolution with specialised warps, for compute capability 9.0."""
