@@ -17,6 +17,7 @@ from tests.kernels.eight_bits import (
 from weldnn.compiler import fusion
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.evaluate import evaluate
+from weldnn.kernels.conv.stem import Stem
 
 
 def conv(b, x, channels, filters, size=1, activation="relu", residual=None, **options):
@@ -59,6 +60,12 @@ def stem(b, size=7, stride=2, window=3, padding=1, picture=(21, 30), filters=24,
     return conv(b, b.max_pool(y, window, stride=2, padding=padding, **pooling), filters, 8, 3)
 
 
+def stem_of_bytes(b):
+    x = b.cast(b.given(b.random.integers(0, 256, (2, 18, 20, 3), np.uint8)), np.float32)
+    x = (b.transpose(x, (0, 3, 1, 2)) - np.float32([[[120]], [[110]], [[100]]])) * np.float32(1 / 64)
+    return conv(b, conv(b, x, 3, 48, 6, stride=2, padding=2), 48, 8, 3)
+
+
 def preactivation(b):
     x = b.concat([start(b, 24), start(b, 16)], 1)
     y = b.activation(x * b.w(40)[:, None, None] + b.w(40)[:, None, None], "relu")
@@ -82,6 +89,11 @@ CASES = {
     "wide stem": (lambda b: stem(b, picture=(6, 270), padding=0, ceil_mode=True), {"PooledConvolution"}),
     "small stem": (lambda b: stem(b, 3, 1, 2, 0, (9, 13), 70), {"PooledConvolution", "Convolution"}),
     "converted input": (lambda b: conv(b, b.x(2, 3, 9, 10), 3, 16, 3, stride=2), {"Convolution"}),
+    "pooled stem": (lambda b: stem(b, picture=(37, 34), filters=64), {"Stem"}),
+    "stem pooled by twos": (lambda b: stem(b, 3, 2, 2, 0, (35, 38), 32, ceil_mode=True), {"Stem"}),
+    "stem of odd taps": (lambda b: conv(b, b.x(2, 1, 19, 40), 1, 21, 5, "swish", stride=(1, 2)), {"Stem"}),
+    "stem of bytes": (stem_of_bytes, {"Stem"}),
+    "eight channels": (lambda b: conv(b, x := start(b, 8, (11, 19)), 8, 8, 3, residual=x), {"Stem"}),
     "preactivation": (preactivation, {"Convolution"}),
     "gate": (gated, {"Convolution"}),
 }
@@ -105,6 +117,16 @@ def test_each_fusion_gives_the_layers_results(kernel_device, name):
         assert_close(results, case.graph, case.feeds, "fp16", one.work.label)
         kinds.add(type(one.work.task).__name__)
     assert CASES[name][1] <= kinds
+
+
+@pytest.mark.parametrize(("name", "precision"), [("pooled stem", "fp16"), ("stem of odd taps", "bf16")])
+def test_a_stems_programs_take_several_tiles(kernel_device, name, precision):
+    forced = Forced(Case(CASES[name][0]), kernel_device, precision, sms=1)
+    if forced.target.arch != 90:
+        pytest.skip("only compute capability 9.0 has wgmma")
+    forced.fuse(one := max((x for x in forced.lowered.fusions if isinstance(x.work.task, Stem)), key=lambda x: (-x.start, x.stop)))
+    for config in {config.rows: config for config in one.work.task.configs(forced.target)}.values():
+        forced.check(one.work.task, Choice(config._replace(spread=3), specialized=config.rows == 256))
 
 
 def eight_bit_bottleneck(b, dtype=np.int8):

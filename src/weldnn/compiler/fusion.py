@@ -4,6 +4,7 @@ It wins by a factor of two on some layers and loses on others. So the layers are
 is offered as one. The tuner chooses by timing, and without it an estimate does.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,10 +16,10 @@ from weldnn.graph.ops.pool import MaxPool
 from weldnn.graph.ops.quantize import Saturate
 from weldnn.kernels.common.access import Epilogue, Frame
 from weldnn.kernels.common.call import Target, Task
-from weldnn.kernels.common.layout import Mode, coalesce
+from weldnn.kernels.common.layout import Layout, Mode, channels_last, coalesce
 from weldnn.kernels.common.tensor import Storage, Tensor, tensors_in, traffic_of
 from weldnn.kernels.common.tiles import transposes
-from weldnn.kernels.conv import pooled
+from weldnn.kernels.conv import pooled, stem
 from weldnn.kernels.conv.chain import Chain
 from weldnn.kernels.conv.costs import COSTS, at_memory_speed
 from weldnn.kernels.conv.depthwise import Depthwise
@@ -37,8 +38,8 @@ _LEAST_GAIN, _LEAST_BYTES = 3, 12 << 20
 class _Run:
     """Neighbouring tasks, and what passes between them."""
 
-    def __init__(self, uses: Counter[Storage]) -> None:
-        self._uses = uses
+    def __init__(self, uses: Counter[Storage], target: Target) -> None:
+        self._uses, self.target = uses, target
 
     def is_private(self, tensor: Tensor) -> bool:
         """Whether one launch writes it, and one reads it once."""
@@ -124,53 +125,88 @@ def _separable(run: _Run, first: ConvProblem | None, middle: Depthwise, last: Co
     yield Separable(first, replace(middle, out=filtered), last)
 
 
-def _pooled(run: _Run, conv: ConvProblem, pool: Pooling) -> Iterator[Task[Any]]:
-    if not isinstance(pool.op, MaxPool) or pool.op.indices or conv.before or not pooled.suits(conv, pool.op.window):
-        return
+def _before_pooling(run: _Run, conv: ConvProblem, pool: Pooling) -> ConvProblem | None:
+    """The convolution that hands its results to a max pooling, and stores none."""
+    if not isinstance(pool.op, MaxPool) or pool.op.indices:
+        return None
     out, stored = run.passing(conv.out, pool.x, FP32), pool.x.element
     if not out or not out.passes or not _by_channel(out) or conv.out.frame.shape != pool.x.shape:
-        return
+        return None
     if stored.is_quantized:  # Rounding comes after the maximum, for a quarter of the pixels.
         if not out.steps or not isinstance(out.steps[-1].op, Saturate):
-            return
+            return None
         out = replace(out, steps=out.steps[:-1], passes=(out.steps[-1].operands[0], FP32))
-    if stored.is_float or stored.is_quantized:
-        yield pooled.PooledConvolution(replace(conv, out=out), pool.op.window, pool.out, stored.name)
+    return replace(conv, out=out) if stored.is_float or stored.is_quantized else None
+
+
+def _pooled(run: _Run, conv: ConvProblem, pool: Pooling) -> Iterator[Task[Any]]:
+    if not conv.before and pooled.suits(conv, pool.op.window) and (inner := _before_pooling(run, conv, pool)):
+        yield pooled.PooledConvolution(inner, pool.op.window, pool.out, pool.x.element.name)
+
+
+def _handing(run: _Run, first: Epilogue, conv: ConvProblem) -> tuple[Epilogue, int] | None:
+    """Pointwise work that passes a convolution its pixels and stores nothing, and the pitch that they would have had."""
+    (operand, *others), ((register, y), *more) = conv.operands, first.outputs
+    if others or more or first.slices or conv.groups > 1 or y.storage != operand.x.storage or not run.is_private(y):
+        return None
+    if y.layout.offset or operand.x.layout.offset or len(y.shape) < 2 or not any(y.layout.strides):
+        return None
+    frame = Frame.of(y.shape, y.layout.order)
+    rows, columns = frame.modes(y.layout)
+    if len(rows) > 1 or columns != coalesce([Mode(frame.width, 1)]):
+        return None
+    pitch = rows[0].stride if rows else operand.pixel_pitch or 0
+    return replace(first, frame=frame, outputs=(), passes=(register, y.element)), pitch
+
+
+def _stem(run: _Run, first: Epilogue | None, conv: ConvProblem, pool: Pooling | None = None) -> Iterator[Task[Any]]:
+    if not stem.suits(conv, run.target):
+        return
+    x = conv.operands[0].x
+    if x.layout.modes(channels_last(4)) != coalesce([Mode(math.prod(x.shape), 1)]):
+        return
+    if not first:
+        pixels = replace(x, layout=Layout.dense((math.prod(x.shape) // 4, 4))._replace(offset=x.layout.offset), padded_to=0)
+        before = Epilogue(Frame.of(pixels.shape, (0, 1)), 1, (pixels,), (), (), passes=(1, x.element))
+    elif (handed := _handing(run, first, conv)) and handed[1] == 4:
+        before = handed[0]
+    else:
+        return
+    if not pool:
+        yield stem.Stem(before, conv, conv.out)
+    elif stem.pools(conv, pool.op.window, pool.out, stored := pool.x.element.name) and (inner := _before_pooling(run, conv, pool)):
+        yield stem.Stem(before, inner, pool.out, pool.op.window, stored)
 
 
 def _in_the_load(run: _Run, first: Epilogue, conv: ConvProblem) -> Iterator[Task[Any]]:
     """Pointwise work, such as batch norm and ReLU or the input's conversion, as the convolution loads its pixels."""
-    (operand, *others), ((register, y), *more) = conv.operands, first.outputs
-    if others or more or first.slices or conv.groups > 1 or y.storage != operand.x.storage or not run.is_private(y):
+    if not (handed := _handing(run, first, conv)):
         return
-    if y.layout.offset or operand.x.layout.offset or len(y.shape) < 2 or not any(y.layout.strides):
-        return
-    frame = Frame.of(y.shape, y.layout.order)
-    rows, columns = frame.modes(y.layout)
-    if len(rows) > 1 or columns != coalesce([Mode(frame.width, 1)]):
-        return
-    pitch = rows[0].stride if rows else operand.pixel_pitch or 0
-    by_rows = (
-        operand.pixel_pitch == pitch
-        and operand.x.shape[1] == frame.width
-        and not transposes(replace(first, frame=frame))
-    )
-    if by_rows or (pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16):
-        yield Convolution(replace(conv, before=replace(first, frame=frame, outputs=(), passes=(register, y.element))))
+    (before, pitch), operand = handed, conv.operands[0]
+    by_rows = operand.pixel_pitch == pitch and operand.x.shape[1] == before.frame.width
+    if by_rows and not transposes(replace(first, frame=before.frame)):
+        yield Convolution(replace(conv, before=before))
+    elif pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16:
+        yield Convolution(replace(conv, before=before))
 
 
 def _tasks(run: _Run, tasks: list[Task[Any]]) -> Iterator[Task[Any]]:
     match tasks:
         case _ if len(convs := [task.problem for task in tasks if isinstance(task, Convolution)]) == len(tasks):
             yield from _chains(run, convs)
+            yield from _stem(run, None, convs[0]) if len(convs) == 1 else ()
         case [Depthwise() as middle, Convolution(last)]:
             yield from _separable(run, None, middle, last)
         case [Convolution(first), Depthwise() as middle, Convolution(last)]:
             yield from _separable(run, first, middle, last)
         case [Convolution(first), Pooling() as pool]:
             yield from _pooled(run, first, pool)
+            yield from _stem(run, None, first, pool)
         case [Pointwise(out), Convolution(last)]:
             yield from _in_the_load(run, out, last)
+            yield from _stem(run, out, last)
+        case [Pointwise(out), Convolution(first), Pooling() as pool]:
+            yield from _stem(run, out, first, pool)
 
 
 def _reads_own_results(works: Sequence[Work]) -> bool:
@@ -192,7 +228,7 @@ def offers(works: Sequence[Work], target: Target, least: int = 0) -> list[Fusion
     starts = [i for i, out in enumerate(results) if isinstance(out, Epilogue) and out.stored[0].nbytes >= least]
     if not starts or target.interpreted or not target.tensor_cores:
         return []
-    run, found = _Run(Counter(x.storage for work in works for x in tensors_in(work.task))), []
+    run, found = _Run(Counter(x.storage for work in works for x in tensors_in(work.task)), target), []
     for start in starts:
         for stop in range(start + 1, min(start + 3, len(works)) + 1):
             parts = works[start:stop]

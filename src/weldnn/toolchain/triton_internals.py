@@ -339,14 +339,14 @@ def _interpret_warps(program: Callable[[], None], launch: Launch) -> None:
 
     def plain(value: Any) -> Any:
         if isinstance(value, tl.tensor):
-            return value.handle.data.item()
+            return value.handle.data if value.shape else value.handle.data.item()
         return tuple(map(plain, value)) if type(value) in (tuple, tl.tuple) else getattr(value, "value", value)
 
     def carry_out(name: str, *arguments: Any) -> tl.tensor | None:
         if (result := getattr(running[0], name)(*map(plain, arguments))) is None:
             return None
         array = np.array([result], np.int32) if isinstance(result, int) else result
-        dtype = tl.int32 if array.dtype == np.int32 else tl.float32
+        dtype = getattr(tl, array.dtype.name)
         type = tl.block_type(dtype, list(array.shape)) if array.ndim > 1 else dtype
         return tl.tensor(interpreter.TensorHandle(array, dtype), type)
 

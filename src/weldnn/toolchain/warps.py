@@ -69,6 +69,12 @@ class _Program:
     barriers: dict[int, _Barrier] = field(default_factory=dict)
 
 
+def _runs(addresses: Array, run: int) -> Array:
+    """Where a tile's 16-bit numbers lie, if each run follows its first."""
+    assert not (addresses[:, ::run] % (2 * run)).any(), "a run is not aligned"
+    return np.repeat(addresses[:, ::run] // 2, run, 1) + np.arange(addresses.shape[1]) % run
+
+
 class Warp:
     """Its public methods are the instructions."""
 
@@ -77,7 +83,7 @@ class Warp:
         self._turn, self._batches = threading.Semaphore(0), deque[list[Callable[[], None]]]([[]])
         self._until: Callable[[], bool] = lambda: True
         self._error: BaseException | None = None
-        self._ended = False
+        self._ended, self._met, self._warps = False, 0, program.running
 
     def claim(self, registers: int, sums: int) -> int:
         self._sums = np.full((sums, 8, 4), -1, np.int32)
@@ -104,8 +110,8 @@ class Warp:
             self._program.barriers[start + 8 * index] = _Barrier(second if index % 2 else first)
 
     def meet(self, cluster: bool) -> None:
-        self._program.met += 1
-        self._wait(lambda: all(one.met >= one.running for one in (self._cluster if cluster else [self._program])))
+        programs, self._met, self._program.met = self._cluster if cluster else [self._program], self._met + 1, self._program.met + 1
+        self._wait(lambda: all(one.met >= self._met * self._warps for one in programs))
 
     def expect(self, barrier: int, count: int) -> None:
         self._program.barriers[barrier].count(1, count)
@@ -127,18 +133,14 @@ class Warp:
 
     def multiply(self, first: int, a: int, b: int, shape: Sequence[int], starts: bool, element: str) -> None:
         blocks, columns, depth = shape
-        sums = self._numbers(element)[first : first + blocks * columns // 2]
         assert starts or self._batches[-1], "a batch of products must start with a fence"
+        left, right = a + np.arange(64 * blocks * depth), b + np.arange(columns * depth)
+        self._add_product(first, left.reshape(-1, depth), right.reshape(-1, depth), element)
 
-        def tile(start: int, rows: int) -> Array:
-            numbers = self._program.memory[start : start + rows * depth].view(dtype_named(_TYPES[element]))
-            return numbers.astype(sums.dtype).reshape(rows, depth // numbers.itemsize)
-
-        def add() -> None:
-            product = tile(a, 64 * blocks).reshape(blocks, 4, 16, -1)[:, self._index % 4] @ tile(b, columns).T
-            sums[:] += product.reshape(blocks, 2, 8, -1, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(sums.shape)
-
-        self._batches[-1].append(add)
+    def multiply_windows(self, a: int, b: int, taps: Sequence[int], pitch: int, columns: int, element: str) -> None:
+        rows, k = np.arange(64)[:, None], np.arange(16 * (len(taps) + len(taps) % 2))
+        left = a + rows // 8 * pitch + rows % 8 * 16 + np.take(taps, k // 16, mode="clip") + k % 16
+        self._add_product(0, left, b + k // 64 * columns * 64 + np.arange(columns)[:, None] * 64 + k % 64, element)
 
     def wait_for_products(self, left: int) -> None:
         self._batches.append([])
@@ -158,8 +160,30 @@ class Warp:
         sums = self._settled()[hopper.held_sums(first, blocks, columns, run)].reshape(2 * blocks, run, 8, 4)
         return sums.transpose(0, 2, 3, 1).reshape(16 * blocks, -1).view(np.int32 if element == "i8" else np.float32)
 
-    def places(self, count: int, axis: int, run: int) -> Array:
+    def places(self, count: int, axis: int, run: int, across: int) -> Array:
         return np.expand_dims(np.arange(count, dtype=np.int32), 1 - axis)
+
+    def store_halves(self, addresses: Array, values: Array, wanted: Array, run: int) -> None:
+        addresses, wanted = (np.broadcast_to(x, values.shape) for x in (addresses, wanted))
+        self._program.memory.view(np.uint16)[_runs(addresses, run)[wanted]] = values.view(np.uint16)[wanted]
+
+    def load_halves(self, addresses: Array, run: int) -> Array:
+        return self._program.memory.view(np.float16)[_runs(addresses, run)]
+
+    def publish(self) -> None:
+        self.meet(False)
+
+    def _add_product(self, first: int, left: Array, right: Array, element: str) -> None:
+        """Of the tiles whose bytes lie at these addresses."""
+        blocks = len(left) // 64
+        sums = self._numbers(element)[first : first + blocks * len(right) // 2]
+
+        def add() -> None:
+            mine = left.reshape(blocks, 4, 16, -1)[:, self._index % 4]
+            a, b = (self._program.memory[at].view(dtype_named(_TYPES[element])).astype(sums.dtype) for at in (mine, right))
+            sums[:] += (a @ b.T).reshape(blocks, 2, 8, -1, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(sums.shape)
+
+        self._batches[-1].append(add)
 
     def _finish(self, left: int) -> None:
         while len(self._batches) > left + 1:

@@ -7,6 +7,7 @@ while a product is in flight.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,26 @@ _PRODUCTS = {
 }
 """The end of the instruction's name, and the operands that leave its factors as they are."""
 
-_Emit = Callable[..., tl.tensor]
+
+class _Emit:
+    """Puts PTX into the kernel that is being compiled."""
+
+    def __init__(self, semantic: Any) -> None:
+        self.semantic = semantic
+
+    def __call__(self, text: str, *operands: Any) -> tl.tensor:
+        """On integers and pointers. $0 is the result, and $1 the first operand."""
+        values = [self.semantic.to_tensor(operand) for operand in operands]
+        return self.each(text, 1, tl.int32, *(x if x.dtype.is_ptr() else self.semantic.cast(x, tl.int32) for x in values))
+
+    def each(self, text: str, count: int, result: tl.dtype, *tiles: tl.tensor) -> tl.tensor:
+        """On so many of a thread's elements at a time. The result's words come first, and then each tile's."""
+
+        def words(dtype: tl.dtype) -> list[str]:
+            return ["l"] if dtype.is_ptr() else ["r"] * (count * dtype.primitive_bitwidth // 32)
+
+        constraints = ",".join([f"={word}" for word in words(result)] + [word for x in tiles for word in words(x.dtype)])
+        return tl.inline_asm_elementwise(text, constraints, tiles, result, False, count, _semantic=self.semantic)
 
 
 def _plain(value: Any) -> Any:
@@ -35,21 +55,10 @@ def _plain(value: Any) -> Any:
 
 
 def _instruction(write: Callable[..., Any]) -> Callable[..., Any]:
-    """`write` takes plain values, after a function that emits PTX. There $0 is the result, and $1 the first operand."""
+    """Makes a function of kernels from one that takes an `_Emit`, and constants as plain values."""
 
     def builtin(*arguments: Any, _semantic: Any = None) -> Any:
-        def emit(text: str, *operands: Any, tile: Any = None) -> tl.tensor:
-            if tile:
-                shape, dtype, layout = tile
-                count, like = shape[0] * shape[1] // 32, _semantic.full(shape, 0, tl.int32, layout)
-                constraints = ",".join(["=r"] * count + ["r"] * count)
-                return tl.inline_asm_elementwise(text, constraints, [like], dtype, False, count, _semantic=_semantic)
-            values = [_semantic.to_tensor(operand) for operand in operands]
-            values = [x if x.dtype.is_ptr() else _semantic.cast(x, tl.int32) for x in values]
-            constraints = ",".join(["=r", *("l" if x.dtype.is_ptr() else "r" for x in values)])
-            return tl.inline_asm_elementwise(text, constraints, values, tl.int32, False, 1, _semantic=_semantic)
-
-        return write(emit, *_plain(arguments))
+        return write(_Emit(_semantic), *_plain(arguments))
 
     functools.update_wrapper(builtin, write)
     del builtin.__wrapped__  # type: ignore[attr-defined]
@@ -156,17 +165,43 @@ def multiply(emit: _Emit, first: int, a: Any, b: Any, shape: Sequence[int], star
     `shape` is the blocks of 64 rows at `a`, the rows at `b`, and the bytes in a row. The tiles are as TMA leaves them.
     Its swizzle follows from the address, so `a` may be any row.
     """
-    (blocks, columns, depth), (name, plain) = shape, _PRODUCTS[element]
-    high = depth // 2 | {128: 1, 64: 2, 32: 3}[depth] << 30
-    lines = [".reg .b32 a, b, low; .reg .b64 left, right; bfe.u32 a, $1, 4, 14; bfe.u32 b, $2, 4, 14;"]
-    lines += ["wgmma.fence.sync.aligned;"] * starts
-    for k in range(0, depth, 32):
-        lines.append(f"add.u32 low, b, {k // 16}; mov.b64 right, {{low, {high}}};")
-        for block in range(blocks):
-            sums = ", ".join(f"sum{first + block * columns // 2 + i}" for i in range(columns // 2))
-            lines.append(f"add.u32 low, a, {(64 * block * depth + k) // 16}; mov.b64 left, {{low, {high}}};")
-            lines.append(f"wgmma.mma_async.sync.aligned.m64n{columns}{name} {{{sums}}}, left, right, 1{plain};")
-    emit("\n".join(["{", *lines, "}"]), a, b)
+    (blocks, columns, depth), lines = shape, []
+    for k, block in itertools.product(range(0, depth, 32), range(blocks)):
+        tiles = _swizzled(64 * block * depth + k, depth), _swizzled(k, depth)
+        lines.append(_product(first + block * columns // 2, columns, *tiles, element))
+    _multiply(emit, a, b, lines, starts)
+
+
+@_instruction
+def multiply_windows(emit: _Emit, a: Any, b: Any, taps: Sequence[int], pitch: int, columns: int, element: str) -> None:
+    """The same for 8 lines of 8 rows. A row has 16 bytes for each tap, so far past its start, and is 16 past the last.
+
+    `pitch` is between lines. At `b` lie tiles with rows of 64 bytes, for four taps each.
+    """
+    lines = []
+    for i in range(0, len(taps), 2):
+        apart = taps[min(i + 1, len(taps) - 1)] - taps[i]
+        tiles = (taps[i] // 16 | apart // 16 << 16, pitch // 16), _swizzled(i // 4 * columns * 64 + i % 4 * 16, 64)
+        lines.append(_product(0, columns, *tiles, element))
+    _multiply(emit, a, b, lines, True)
+
+
+def _swizzled(offset: int, depth: int) -> tuple[int, int]:
+    """The two words of a matrix descriptor, less its address."""
+    return offset // 16, depth // 2 | {128: 1, 64: 2, 32: 3}[depth] << 30
+
+
+def _product(first: int, columns: int, a: tuple[int, int], b: tuple[int, int], element: str) -> str:
+    (name, plain), sums = _PRODUCTS[element], ", ".join(f"sum{first + i}" for i in range(columns // 2))
+    return (
+        f"add.u32 low, a, {a[0]}; mov.b64 left, {{low, {a[1]}}}; add.u32 low, b, {b[0]}; mov.b64 right, {{low, {b[1]}}};"
+        f" wgmma.mma_async.sync.aligned.m64n{columns}{name} {{{sums}}}, left, right, 1{plain};"
+    )
+
+
+def _multiply(emit: _Emit, a: Any, b: Any, products: list[str], starts: bool) -> None:
+    start = "{ .reg .b32 a, b, low; .reg .b64 left, right; bfe.u32 a, $1, 4, 14; bfe.u32 b, $2, 4, 14;"
+    emit("\n".join([start, *["wgmma.fence.sync.aligned;"] * starts, *products, "}"]), a, b)
 
 
 @_instruction
@@ -208,8 +243,8 @@ def held_sums(first: int, blocks: int, columns: int, run: int) -> list[int]:
     return [first + block * columns // 2 + i // 2 * 4 + 2 * half + i % 2 for block, half, i in cells]
 
 
-def _layout(run: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, run], [8, 4], [1, 1], [1, 0])
+def _layout(run: int, across: int = 4) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, run], [32 // across, across], [1, 1], [1, 0])
 
 
 @_instruction
@@ -220,13 +255,33 @@ def sums_of(emit: _Emit, first: int, blocks: int, columns: int, run: int, elemen
     that: the pair `j` of a thread `t`'s run, which is filter `run * t + 2 * j`, in row `8 * j + 2 * t`.
     """
     text = " ".join(f"mov.b32 ${place}, sum{i};" for place, i in enumerate(held_sums(first, blocks, columns, run)))
-    return emit(text, tile=([16 * blocks, 4 * run], tl.int32 if element == "i8" else tl.float32, _layout(run)))
+    like = emit.semantic.full([16 * blocks, 4 * run], 0, tl.int32, _layout(run))
+    return emit.each(text, 2 * run * blocks, tl.int32 if element == "i8" else tl.float32, like)
 
 
-def places(count: tl.constexpr, axis: tl.constexpr, run: tl.constexpr, _semantic: Any = None) -> tl.tensor:
-    """The indices along an axis of what `sums_of` gives."""
-    count, axis, run = _plain((count, axis, run))
-    return _semantic.expand_dims(_semantic.arange(0, count, gl.SliceLayout(1 - axis, _layout(run))), 1 - axis)
+@_instruction
+def places(emit: _Emit, count: int, axis: int, run: int, across: int) -> tl.tensor:
+    """The indices along an axis of a tile that has so many threads across, with a run each. `sums_of` has 4."""
+    semantic = emit.semantic
+    return semantic.expand_dims(semantic.arange(0, count, gl.SliceLayout(1 - axis, _layout(run, across))), 1 - axis)
 
 
-places.__triton_builtin__ = True  # type: ignore[attr-defined]
+@_instruction
+def store_halves(emit: _Emit, addresses: Any, values: Any, wanted: Any, run: int) -> None:
+    """A tile of 16-bit numbers into shared memory. Each thread's run goes to the address of its first."""
+    words = ", ".join(f"${3 * run + i}" for i in range(run // 2))
+    text = f"{{ .reg .pred p; setp.ne.u32 p, ${2 * run}, 0; @p st.shared.v{run // 2}.b32 [${run}], {{{words}}}; }}"
+    emit.each(text, run, tl.int32, addresses, emit.semantic.cast(wanted, tl.int32), values)
+
+
+@_instruction
+def load_halves(emit: _Emit, addresses: Any, run: int) -> tl.tensor:
+    """A tile of float16, as `store_halves` left it."""
+    words = ", ".join(f"${i}" for i in range(run // 2))
+    return emit.each(f"ld.shared.v{run // 2}.b32 {{{words}}}, [${run // 2}];", run, tl.float16, addresses)
+
+
+@_instruction
+def publish(emit: _Emit) -> None:
+    """Waits for every thread of the program. They, and their products, then see what was stored."""
+    emit("fence.proxy.async.shared::cta; bar.sync 0;")

@@ -43,7 +43,7 @@ def _quarters(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _held(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+def held(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Rounded as it would be stored, and in float16 where that holds it, which takes half the registers."""
     if STORED == "i8":
         return (x + _WHOLE).to(tl.float16)
@@ -51,6 +51,12 @@ def _held(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
         return widen(narrow(x, STORED)).to(tl.float16)
     else:
         return widen(narrow(x, STORED))
+
+
+@triton.jit
+def released(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """What `held` gave, as an epilogue takes it."""
+    return saturate(widen(x) - _WHOLE, tl.int8, -128, 127) if STORED == "i8" else widen(x)
 
 
 @triton.jit
@@ -91,7 +97,7 @@ def conv_pool(
 
     kept, live = (place < YIELD) & (left < width), c < columns.width
     operands = fetch(inner, left, c, kept, live)
-    lowest = _held(tl.full((BM, columns.block), float("-inf"), tl.float32), STORED)
+    lowest = held(tl.full((BM, columns.block), float("-inf"), tl.float32), STORED)
     even, odd = lowest, lowest
     LAG: tl.constexpr = (down.taps - 1) // down.step
     pending: tl.tuple = ()
@@ -114,7 +120,7 @@ def conv_pool(
                 sums = sums + (pending[phase * LAG + i] + shares[i + 1],)
                 later = later + (sums[i],)
             real = (column.to(tl.uint32) < across.output) & (row.to(tl.uint32) < down.output) & (step >= 0)
-            value = _held(pass_on(inner, (sums[LAG],), operands, left, c, kept, live), STORED)
+            value = held(pass_on(inner, (sums[LAG],), operands, left, c, kept, live), STORED)
             values = values + (tl.where(real, value, lowest),)
         pending = later
         even, odd = scalar.max(even, values[0]), scalar.max(odd, values[1])
@@ -123,7 +129,7 @@ def conv_pool(
             if WINDOW == 3:
                 neighbours = tl.broadcast_to(tl.minimum(place + 1, BM - 1), even.shape)
                 result = scalar.max(result, tl.gather(even, neighbours, 0))
-            pooled = saturate(widen(result) - _WHOLE, tl.int8, -128, 127) if STORED == "i8" else widen(result)
+            pooled = released(result, STORED)
             store(out, (pooled,), (picture * height + top + (step + 1 - WINDOW) // 2) * width + left, c, kept, live)
             if WINDOW == 3:
                 even, odd = values[0], values[1]

@@ -99,10 +99,10 @@ class Tiling(NamedTuple):
     """Whether the weights are, and so need no wait."""
 
 
-def _run(problem: ConvProblem, config: WgmmaConfig) -> int:
+def run_of(problem: ConvProblem, columns: int) -> int:
     """So many that a thread's loads and stores take 16 bytes, where the filters can be taken in that order."""
     sizes = *problem.out.residuals, *(tensor.element.size for tensor in problem.out.stored)
-    whole = math.gcd(problem.filters, config.columns // (1 + config.paired), 64 // max(sizes))
+    whole = math.gcd(problem.filters, columns, 64 // max(sizes))
     return 2 if problem.out.scatters else max(whole // 4, 2)
 
 
@@ -114,14 +114,13 @@ def _ahead(problem: ConvProblem, config: WgmmaConfig, run: int) -> int:
     return max(1, min(config.columns // (4 * run), int(spare / max(each, 1))))
 
 
-def _filters(operand: Operand, config: WgmmaConfig, run: int) -> TensorMap:
+def filters_of(operand: Operand, columns: int, step: int, run: int) -> TensorMap:
     """In the order that `hopper.sums_of` asks for."""
-    count, columns, depth = operand.w.shape[0], config.columns // (1 + config.paired), operand.depth
+    count, depth = operand.w.shape[0], operand.depth
     if run == 2:
-        return TensorMap(operand.w, (count, depth), (depth, 1), (columns, config.depth))
+        return TensorMap(operand.w, (count, depth), (depth, 1), (columns, step))
     inner, pitches = (run // 2, 4, 2), (4 * run * depth, 2 * depth, run * depth, depth, 1)
-    shape, box = (count // (4 * run), *inner, depth), (columns // (4 * run), *inner, config.depth)
-    return TensorMap(operand.w, shape, pitches, box)
+    return TensorMap(operand.w, (count // (4 * run), *inner, depth), pitches, (columns // (4 * run), *inner, step))
 
 
 def _source(operand: Operand, config: WgmmaConfig, pixels: int, run: int) -> Source:
@@ -140,7 +139,7 @@ def _source(operand: Operand, config: WgmmaConfig, pixels: int, run: int) -> Sou
     x = TensorMap(operand.x, ordered(shape, operand.channels), ordered(strides, 1), ordered(box, config.depth), skips)
     return Source(
         x=x,
-        w=_filters(operand, config, run),
+        w=filters_of(operand, config.columns // (1 + config.paired), config.depth, run),
         weights=operand.w,
         kilobytes=Size(operand.kilobytes),
         axes=tuple([axes[axis] for axis in order]),
@@ -167,7 +166,7 @@ def _layout(memory: geometry.Memory, config: WgmmaConfig) -> Layout:
 
 def call(problem: ConvProblem, config: WgmmaConfig) -> Call:
     sizes, window, element = tma.sizes(problem), problem.operands[0].window, problem.element
-    memory, run = geometry.memory_of(window, config, element, problem.out.values), _run(problem, config)
+    memory, run = geometry.memory_of(window, config, element, problem.out.values), run_of(problem, config.columns // (1 + config.paired))
     taps, (registers, traded) = geometry.shared_taps(window, config.box, config.halo), geometry.registers_of(config, problem.out.values)
     tiles, pair, across = geometry.tiles_of(sizes, problem.width, config), 1 + config.paired, cdiv(problem.width, config.columns)
     programs = min(config.programs or tiles, tiles)

@@ -182,7 +182,7 @@ def _multiply(
 @triton.jit
 def _pixels(tiling: tl.tuple, corner: tl.tuple, warp: tl.tensor) -> tl.tuple:
     """Those of a warp's rows, and their mask."""
-    row = hopper.places(16 * tiling.blocks, 0, tiling.run)
+    row = hopper.places(16 * tiling.blocks, 0, tiling.run, 4)
     row = (warp // 4 * tiling.blocks + row // 16) * 64 + warp % 4 * 16 + row % 16
     m, rows = row * 0, row >= 0
     for i in tl.static_range(len(corner) - 1, -1, -1):
@@ -240,7 +240,7 @@ def _compute(
     for index in range(mine[0] + team * mine[1], tiling.tiles, tiling.teams * mine[1]):
         corner, n = _locate(schedule, tiling, index)
         m, rows = _pixels(tiling, corner, warp)
-        c, rows = n + hopper.places(4 * tiling.run, 1, tiling.run), rows & (owner == tl.program_id(1))
+        c, rows = n + hopper.places(4 * tiling.run, 1, tiling.run, 4), rows & (owner == tl.program_id(1))
         hopper.clear_sums(SUMS)
         if tiling.split_k > 1 and hopper.elected() != 0:
             hopper.expect(merged, tiling.split_k * (SUMS * 128))
