@@ -73,7 +73,9 @@ def test_plans_are_laid_out_as_in_format_1():
         if saved.startswith("plan."):
             assert [field.name for field in saved_fields(class_saved_as(saved))] == written
     flags = {flag.name: flag.value for flag in Schedule}
-    assert flags == {"BACKWARDS": 1, "RELEASE_EARLY": 2, "RELEASE_LATE": 4, "PREFETCH": 8, "OVERLAP": 16}
+    assert (
+        flags.items() >= {"BACKWARDS": 1, "RELEASE_EARLY": 2, "RELEASE_LATE": 4, "PREFETCH": 8, "OVERLAP": 16}.items()
+    )
     assert plans.LAYOUT == 2212114378
 
 

@@ -124,7 +124,11 @@ def test_a_stems_programs_take_several_tiles(kernel_device, name, precision):
     forced = Forced(Case(CASES[name][0]), kernel_device, precision, sms=1)
     if forced.target.arch != 90:
         pytest.skip("only compute capability 9.0 has wgmma")
-    forced.fuse(one := max((x for x in forced.lowered.fusions if isinstance(x.work.task, Stem)), key=lambda x: (-x.start, x.stop)))
+    forced.fuse(
+        one := max(
+            (x for x in forced.lowered.fusions if isinstance(x.work.task, Stem)), key=lambda x: (-x.start, x.stop)
+        )
+    )
     for config in {config.rows: config for config in one.work.task.configs(forced.target)}.values():
         forced.check(one.work.task, Choice(config._replace(spread=3), specialized=config.rows == 256))
 

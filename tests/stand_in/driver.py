@@ -304,6 +304,8 @@ class Driver:
         return cu.CUgraphNode(len(nodes))
 
     def cuGraphKernelNodeSetAttribute(self, node, attribute, value):
+        if attribute.name.endswith("CARVEOUT"):
+            return need(value.sharedMemCarveout <= 100, "a carveout is a percentage")
         need(attribute.name.endswith("CLUSTER_DIMENSION"), f"the stand-in does not know {attribute.name}")
         node, sides = self._last_node, (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z)
         whole = all(n % side == 0 for n, side in zip(node.grid, sides, strict=True))

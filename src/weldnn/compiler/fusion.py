@@ -166,7 +166,9 @@ def _stem(run: _Run, first: Epilogue | None, conv: ConvProblem, pool: Pooling | 
     if x.layout.modes(channels_last(4)) != coalesce([Mode(math.prod(x.shape), 1)]):
         return
     if not first:
-        pixels = replace(x, layout=Layout.dense((math.prod(x.shape) // 4, 4))._replace(offset=x.layout.offset), padded_to=0)
+        pixels = replace(
+            x, layout=Layout.dense((math.prod(x.shape) // 4, 4))._replace(offset=x.layout.offset), padded_to=0
+        )
         before = Epilogue(Frame.of(pixels.shape, (0, 1)), 1, (pixels,), (), (), passes=(1, x.element))
     elif (handed := _handing(run, first, conv)) and handed[1] == 4:
         before = handed[0]
@@ -174,7 +176,9 @@ def _stem(run: _Run, first: Epilogue | None, conv: ConvProblem, pool: Pooling | 
         return
     if not pool:
         yield stem.Stem(before, conv, conv.out)
-    elif stem.pools(conv, pool.op.window, pool.out, stored := pool.x.element.name) and (inner := _before_pooling(run, conv, pool)):
+    elif stem.pools(conv, pool.op.window, pool.out, stored := pool.x.element.name) and (
+        inner := _before_pooling(run, conv, pool)
+    ):
         yield stem.Stem(before, inner, pool.out, pool.op.window, stored)
 
 
@@ -184,9 +188,7 @@ def _in_the_load(run: _Run, first: Epilogue, conv: ConvProblem) -> Iterator[Task
         return
     (before, pitch), operand = handed, conv.operands[0]
     by_rows = operand.pixel_pitch == pitch and operand.x.shape[1] == before.frame.width
-    if by_rows and not transposes(replace(first, frame=before.frame)):
-        yield Convolution(replace(conv, before=before))
-    elif pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16:
+    if (by_rows and not transposes(replace(first, frame=before.frame))) or (pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16):
         yield Convolution(replace(conv, before=before))
 
 
@@ -223,9 +225,15 @@ def _reads_own_results(works: Sequence[Work]) -> bool:
 
 
 def offers(works: Sequence[Work], target: Target, least: int = 0) -> list[Fusion]:
-    """What can be fused, where a run's first launch stores at least so many bytes."""
+    """What can be fused, where a run's first launch stores at least so many bytes, and round a stem."""
     results = [getattr(work.task, "out", None) for work in works]
-    starts = [i for i, out in enumerate(results) if isinstance(out, Epilogue) and out.stored[0].nbytes >= least]
+    large = {i for i, out in enumerate(results) if isinstance(out, Epilogue) and out.stored[0].nbytes >= least}
+    stems = [
+        i
+        for i, work in enumerate(works)
+        if isinstance(work.task, Convolution) and stem.suits(work.task.problem, target)
+    ]
+    starts = sorted({*large, *stems, *(i - 1 for i in stems if i)})
     if not starts or target.interpreted or not target.tensor_cores:
         return []
     run, found = _Run(Counter(x.storage for work in works for x in tensors_in(work.task)), target), []
@@ -233,6 +241,8 @@ def offers(works: Sequence[Work], target: Target, least: int = 0) -> list[Fusion
         for stop in range(start + 1, min(start + 3, len(works)) + 1):
             parts = works[start:stop]
             for task in _tasks(run, [work.task for work in parts]):
+                if start not in large and not isinstance(task, stem.Stem):
+                    continue
                 if not _reads_own_results(parts) and not any(work.behind for work in parts) and task.configs(target):
                     names = tuple(dict.fromkeys(name for work in parts for name in work.names))
                     label = ", ".join(work.label for work in parts)
@@ -259,7 +269,7 @@ def untuned(works: Sequence[Work], target: Target) -> tuple[list[Work], list[Fus
     H100's, and on other generations fusion is left to the tuner.
     """
     fusions = offers(works, target, _LEAST_BYTES) if target.arch == 90 else []
-    fused = {id(one.work) for one in fusions}
+    fused = {id(one.work) for one in fusions if not isinstance(one.work.task, stem.Stem)}
 
     def cost(work: Work) -> float:
         return 1.05 * estimate(work, target) + _LEAST_GAIN if id(work) in fused else estimate(work, target)

@@ -19,7 +19,10 @@ from weldnn.passes import for_kernels
 from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Launch, Plan, Schedule
 
-DEFAULT_SCHEDULE = Schedule.OVERLAP | Schedule.RELEASE_LATE | Schedule.PREFETCH | Schedule.BACKWARDS
+RELEASE_AS_SUITS = Schedule.RELEASE_EARLY | Schedule.RELEASE_LATE
+DEFAULT_SCHEDULE = Schedule.OVERLAP | RELEASE_AS_SUITS | Schedule.PREFETCH | Schedule.BACKWARDS | Schedule.KEEP_SHARED
+_SHORT = 8 << 20
+"""The traffic up to which a launch gains more by overlapping than by the L1 cache."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,19 @@ def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
 
 
 def scheduled(plan: Plan, schedule: int) -> Plan:
-    """The plan with these flags on every launch; but with `BACKWARDS`, each goes against its latest producer."""
+    """The plan with these flags on the launches that they suit.
+
+    With `BACKWARDS`, each goes against its latest producer. `KEEP_SHARED` is for short launches, in a plan that has some
+    that size their own shared memory. Those load their weights ahead, so with both releases they are released early.
+    """
     launches: list[Launch] = []
-    backwards = int(Schedule.BACKWARDS)
-    for launch in plan.launches:
+    backwards, keep, early, late = map(int, (Schedule.BACKWARDS, Schedule.KEEP_SHARED, *RELEASE_AS_SUITS))
+    schedule = int(schedule) & ~(0 if any(launch.shared for launch in plan.launches) else keep)
+    before_others = {earlier for launch in plan.launches if not launch.shared for earlier in launch.after}
+    for index, launch in enumerate(plan.launches):
         turn = launch.after and not launches[launch.after[-1]].schedule & backwards
-        flags = int(schedule) if turn else int(schedule) & ~backwards
+        flags = schedule & ~(0 if turn else backwards) & ~(keep if launch.traffic > _SHORT and not launch.shared else 0)
+        if flags & early and flags & late:
+            flags &= ~(early if index in before_others else late)
         launches.append(launch if launch.schedule == flags else replace(launch, schedule=flags))
     return replace(plan, launches=tuple(launches))

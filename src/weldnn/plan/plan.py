@@ -87,6 +87,8 @@ class Schedule(enum.IntFlag):
     """Bring the weights into the L2 cache while waiting for the inputs."""
     OVERLAP = 16
     """Start up when released, and not only when the launches before have finished."""
+    KEEP_SHARED = 32
+    """Leave the SM's memory all shared, and little for the L1 cache. Launches that divide it otherwise cannot overlap."""
 
 
 class Region(NamedTuple):

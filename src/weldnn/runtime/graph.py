@@ -90,6 +90,12 @@ def _parameters(launch: Launch, function: Function, addresses: Sequence[int], fa
     return [*packed, bytes(8), bytes(8)]  # Triton adds two pointers, to scratch memory that these kernels do not use.
 
 
+def _set(node: cu.CUgraphNode, attribute: cu.CUkernelNodeAttrID, *numbers: int) -> None:
+    value = cu.CUkernelNodeAttrValue()
+    struct.pack_into(f"{len(numbers)}I", (ctypes.c_char * 12).from_address(value.getPtr()), 0, *numbers)
+    check(cu.cuGraphKernelNodeSetAttribute(node, attribute, value), f"setting {attribute.name}")
+
+
 def _add_node(graph: cu.CUgraph, launch: Launch, function: Function, parameters: list[bytes]) -> cu.CUgraphNode:
     node = cu.CUDA_KERNEL_NODE_PARAMS()
     pointers = (ctypes.c_char_p * len(parameters))(*parameters)
@@ -99,9 +105,9 @@ def _add_node(graph: cu.CUgraph, launch: Launch, function: Function, parameters:
     node.blockDimX, node.blockDimY, node.blockDimZ = function.threads, 1, 1
     added = check(cu.cuGraphAddKernelNode(graph, None, 0, node), f"adding {launch.label} to a CUDA graph")
     if launch.cluster:
-        value, name = cu.CUkernelNodeAttrValue(), cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        struct.pack_into("III", (ctypes.c_char * 12).from_address(value.getPtr()), 0, *launch.cluster, 1)
-        check(cu.cuGraphKernelNodeSetAttribute(added, name, value), f"making clusters of {launch.label}")
+        _set(added, cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, *launch.cluster, 1)
+    if launch.schedule & Schedule.KEEP_SHARED.value:
+        _set(added, cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
     return added
 
 

@@ -110,7 +110,11 @@ class Warp:
             self._program.barriers[start + 8 * index] = _Barrier(second if index % 2 else first)
 
     def meet(self, cluster: bool) -> None:
-        programs, self._met, self._program.met = self._cluster if cluster else [self._program], self._met + 1, self._program.met + 1
+        programs, self._met, self._program.met = (
+            self._cluster if cluster else [self._program],
+            self._met + 1,
+            self._program.met + 1,
+        )
         self._wait(lambda: all(one.met >= self._met * self._warps for one in programs))
 
     def expect(self, barrier: int, count: int) -> None:
@@ -180,7 +184,9 @@ class Warp:
 
         def add() -> None:
             mine = left.reshape(blocks, 4, 16, -1)[:, self._index % 4]
-            a, b = (self._program.memory[at].view(dtype_named(_TYPES[element])).astype(sums.dtype) for at in (mine, right))
+            a, b = (
+                self._program.memory[at].view(dtype_named(_TYPES[element])).astype(sums.dtype) for at in (mine, right)
+            )
             sums[:] += (a @ b.T).reshape(blocks, 2, 8, -1, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(sums.shape)
 
         self._batches[-1].append(add)

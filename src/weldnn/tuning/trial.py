@@ -48,7 +48,12 @@ class Candidate:
 
     @property
     def takes_noise(self) -> bool:
-        return all(t.element.is_float or t.element.is_quantized or t.storage.packing for t in self.reads)
+        """Integers may be indices, but for bytes that are multiplied."""
+        is_product = self.launch.flops > 0
+        return all(
+            t.element.is_float or t.element.is_quantized or t.storage.packing or (is_product and t.element.name == "u8")
+            for t in self.reads
+        )
 
 
 def comparison(element: Element, count: int) -> Candidate:

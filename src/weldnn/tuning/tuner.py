@@ -134,9 +134,10 @@ class Tuner:
                 log.debug("schedule %r: %.1f us", Schedule(flags), times[flags] * 1e6)
             return min(times, key=times.__getitem__)
 
-        base = Schedule.PREFETCH | Schedule.BACKWARDS | Schedule.OVERLAP
-        best = fastest([base | Schedule.RELEASE_EARLY, base | Schedule.RELEASE_LATE, base, base ^ Schedule.OVERLAP])
-        for flag in Schedule.BACKWARDS, Schedule.PREFETCH:
+        base = planner.DEFAULT_SCHEDULE & ~planner.RELEASE_AS_SUITS
+        releases = planner.RELEASE_AS_SUITS, Schedule.RELEASE_EARLY, Schedule.RELEASE_LATE, 0
+        best = fastest([*(base | release for release in releases), base ^ Schedule.OVERLAP])
+        for flag in Schedule.KEEP_SHARED, Schedule.BACKWARDS, Schedule.PREFETCH:
             best = fastest([best ^ flag])
         cache.write("tuning", key, b"%d" % best)
         executable.reschedule(planner.scheduled(plan, best))

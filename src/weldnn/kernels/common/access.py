@@ -105,6 +105,11 @@ class Epilogue:
         return tuple(x.element.size for x, along in zip(tensors, varies, strict=True) if all(along))
 
     @property
+    def by_column(self) -> int:
+        """How many other operands it loads."""
+        return sum([isinstance(x, Tensor) for x in self.operands]) - len(self.residuals)
+
+    @property
     def effort(self) -> int:
         """Its instructions for each result, roughly."""
         return sum([1 if getattr(step.op, "function", "add") in _SIMPLE else 7 for step in self.steps])

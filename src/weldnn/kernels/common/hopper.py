@@ -36,7 +36,9 @@ class _Emit:
     def __call__(self, text: str, *operands: Any) -> tl.tensor:
         """On integers and pointers. $0 is the result, and $1 the first operand."""
         values = [self.semantic.to_tensor(operand) for operand in operands]
-        return self.each(text, 1, tl.int32, *(x if x.dtype.is_ptr() else self.semantic.cast(x, tl.int32) for x in values))
+        return self.each(
+            text, 1, tl.int32, *(x if x.dtype.is_ptr() else self.semantic.cast(x, tl.int32) for x in values)
+        )
 
     def each(self, text: str, count: int, result: tl.dtype, *tiles: tl.tensor) -> tl.tensor:
         """On so many of a thread's elements at a time. The result's words come first, and then each tile's."""
@@ -44,7 +46,9 @@ class _Emit:
         def words(dtype: tl.dtype) -> list[str]:
             return ["l"] if dtype.is_ptr() else ["r"] * (count * dtype.primitive_bitwidth // 32)
 
-        constraints = ",".join([f"={word}" for word in words(result)] + [word for x in tiles for word in words(x.dtype)])
+        constraints = ",".join(
+            [f"={word}" for word in words(result)] + [word for x in tiles for word in words(x.dtype)]
+        )
         return tl.inline_asm_elementwise(text, constraints, tiles, result, False, count, _semantic=self.semantic)
 
 
@@ -99,7 +103,7 @@ def trade_registers(emit: _Emit, count: int, more: bool) -> None:
 @_instruction
 def prepare(emit: _Emit, start: Any, pairs: Any, first: int, second: int) -> None:
     """Up to 32 pairs of barriers. A phase of each ends after so many arrivals, once the bytes that it expects have come."""
-    lines = f".reg .pred p; .reg .b32 at; mov.u32 at, %laneid; setp.lt.u32 p, at, $2; mad.lo.u32 at, at, 16, $1;"
+    lines = ".reg .pred p; .reg .b32 at; mov.u32 at, %laneid; setp.lt.u32 p, at, $2; mad.lo.u32 at, at, 16, $1;"
     name = "@p mbarrier.init.shared::cta.b64"
     emit(f"{{ {lines} {name} [at], {first}; {name} [at + 8], {second}; }}", start, pairs)
 

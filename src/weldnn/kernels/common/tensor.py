@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field, is_dataclass
 
@@ -97,13 +98,22 @@ def tensors_in(thing: object) -> list[Tensor]:
     """Those that a task holds, at any depth of its dataclasses and tuples."""
     found, pending = [], [thing]
     while pending:
-        if isinstance(one := pending.pop(), Tensor):
+        if (kind := type(one := pending.pop())) is Tensor:
             found.append(one)
-        elif isinstance(one, tuple):
-            pending += one
-        elif is_dataclass(one) and type(one).__module__.startswith("weldnn.kernels"):
-            pending += vars(one).values()
-    return found
+        elif kind is tuple:
+            pending += one  # type: ignore[arg-type]
+        elif _may_hold_tensors(kind):
+            pending += one if isinstance(one, tuple) else vars(one).values()
+    return found  # type: ignore[return-value]
+
+
+@functools.cache
+def _may_hold_tensors(kind: type) -> bool:
+    return (
+        kind.__module__.startswith("weldnn.kernels")
+        and (is_dataclass(kind) or issubclass(kind, tuple))
+        and kind.__name__ != "Frame"
+    )
 
 
 def traffic_of(thing: object) -> int:

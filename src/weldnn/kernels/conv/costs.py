@@ -10,9 +10,11 @@ from types import SimpleNamespace
 from weldnn.kernels.common.call import Target, cdiv
 
 COSTS = SimpleNamespace(
-    megabyte=0.406,
+    megabyte=0.37,
+    cached_megabyte=0.244,
+    cached_megabytes=34.7,
     last_wave=1.87,
-    split_lines=0.162,
+    split_lines=0.0629,
     million_products=0.209,
     older_instructions=9.07,
     kilobyte_by_pointers=0.0157,
@@ -31,21 +33,27 @@ COSTS = SimpleNamespace(
     tma=0.124,
     merging=1.74,
     thousand_merged=0.149,
-    wgmma_products=0.000285,
-    wgmma_shared_kilobyte=0.0045,
-    wgmma_step=0.05,
-    wgmma_kilobyte=0.008,
-    wgmma_row=0.0006,
-    wgmma_paired=0.6,
-    wgmma_results=0.02,
-    wgmma_effort=0.005,
-    wgmma_residuals=0.01,
-    wgmma_tile=0.3,
-    wgmma_latency=0.6,
-    wgmma_launch=1.2,
-    wgmma_crowded=0.6,
-    wgmma_merging=0.3,
-    wgmma_thousand_merged=0.02,
+    wgmma_products=0.000246,
+    wgmma_shared_kilobyte=0.00429,
+    wgmma_step=0.111,
+    wgmma_kilobyte=0.000892,
+    wgmma_row=0.00113,
+    wgmma_paired=0.871,
+    wgmma_results=0.0106,
+    wgmma_effort=0.00672,
+    wgmma_late=0.156,
+    wgmma_late_residual=0.324,
+    wgmma_filter_step=0.0339,
+    wgmma_first_box=0.0255,
+    wgmma_exposed=0.651,
+    wgmma_hidden=0.0096,
+    wgmma_alone=0.00153,
+    wgmma_tile=0.137,
+    wgmma_latency=0.498,
+    wgmma_launch=0.687,
+    wgmma_crowded=0.256,
+    wgmma_merging=0.372,
+    wgmma_thousand_merged=0.0379,
     stem_products=1.1,
     stem_thousand_pixels=0.25,
     stem_results=0.006,
@@ -85,7 +93,9 @@ def in_waves(
 
 def at_memory_speed(traffic: float, *others: float) -> float:
     """A launch that moves these bytes, and has these other limits. Near a tie, it is slower than either."""
-    return sum([time**4 for time in (traffic / 1e6 * COSTS.megabyte, *others)]) ** 0.25
+    cached = 1 / (1 + (traffic / 1e6 / COSTS.cached_megabytes) ** 4)  # The share that the L2 cache holds.
+    moving = traffic / 1e6 * (cached * COSTS.cached_megabyte + (1 - cached) * COSTS.megabyte)
+    return sum([time**4 for time in (moving, *others)]) ** 0.25
 
 
 def in_lines(traffic: int, columns: int, width: int, size: int) -> float:

@@ -192,7 +192,7 @@ class Depthwise(Task[Config]):
             "zero": Real(self.zero) if self.zero else 0.0,
             "MULTIPLIER": multiplier,
             "RUN": config.run,
-            "UNROLL": across.taps if self.window.taps <= 27 or config.run * self.window.taps <= 100 else 1,
+            "UNROLL": across.taps if self.window.taps <= 27 else 1,
             "BM": config.rows,
             "BN": config.columns,
         }

@@ -22,6 +22,7 @@ class Extents(NamedTuple):
     scatters: bool
     sums: int
     """How many it keeps apart for each result."""
+    by_column: int
     effort: int
     """The epilogue's instructions for each result, roughly."""
     traffic: int
@@ -36,5 +37,5 @@ class Extents(NamedTuple):
         windows, channels, depths = zip(*[(x.window, x.channels, x.depth) for x in problem.operands], strict=True)
         traffic = sum([x.nbytes for x in out.tensors] + [x.x.nbytes + x.w.nbytes for x in problem.operands])
         common = problem.pixels, problem.width, problem.groups, problem.element
-        of_epilogue = out.residuals, out.scatters, out.values, out.effort
+        of_epilogue = out.residuals, out.scatters, out.values, out.by_column, out.effort
         return cls(*common, windows, channels, depths, *of_epilogue, traffic, bool(problem.before), sizes)

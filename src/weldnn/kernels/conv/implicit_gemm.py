@@ -14,12 +14,12 @@ from weldnn.kernels.common.call import Aligned, Call, Size, Target, Task, cdiv
 from weldnn.kernels.common.intrinsics import no_sums, prefetch, program, release, wait
 from weldnn.kernels.common.window import check_axes
 from weldnn.kernels.conv import tma
-from weldnn.kernels.conv.wgmma import call as wgmma
-from weldnn.kernels.conv.problem import ConvConfig, ConvProblem, WgmmaConfig
+from weldnn.kernels.conv.choice import Config, candidates, microseconds, untuned, usual
 from weldnn.kernels.conv.extents import Extents
-from weldnn.kernels.conv.search import candidates, microseconds, untuned, usual
+from weldnn.kernels.conv.problem import ConvProblem, WgmmaConfig
 from weldnn.kernels.conv.sources import accumulate, locate, source_of
 from weldnn.kernels.conv.split_k import complete, split_k_of
+from weldnn.kernels.conv.wgmma import call as wgmma
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def conv(
 
 
 @dataclass(frozen=True)
-class Convolution(Task[ConvConfig]):
+class Convolution(Task[Config]):
     problem: ConvProblem
 
     @cached_property
@@ -88,22 +88,22 @@ class Convolution(Task[ConvConfig]):
             if operand.pixel_pitch is None:
                 check_axes(window, operand.x.shape[2:])
 
-    def configs(self, target: Target) -> Sequence[ConvConfig]:
+    def configs(self, target: Target) -> Sequence[Config]:
         return candidates(self._extents, target)
 
-    def untuned(self, target: Target) -> ConvConfig:
+    def untuned(self, target: Target) -> Config:
         return untuned(self._extents, target)
 
-    def usual(self, target: Target) -> Sequence[ConvConfig]:
+    def usual(self, target: Target) -> Sequence[Config]:
         return usual(self._extents, target)
 
     def estimate(self, target: Target) -> float:
         return microseconds(self._extents, self.untuned(target), target)
 
-    def call(self, config: ConvConfig) -> Call:
+    def call(self, config: Config) -> Call:
         p = self.problem
         if isinstance(config, WgmmaConfig):
-            return wgmma.call(p, config)
+            return wgmma.call(p, self._extents, config)
         if config.box:
             return tma.call(p, config)
         tiles = cdiv(p.pixels, config.rows) * cdiv(p.width, config.columns) * p.groups

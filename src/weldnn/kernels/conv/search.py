@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from weldnn.graph.elements import FP32, Element
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
@@ -16,7 +16,6 @@ _Tile = tuple[int, int, int, int, int]
 """Rows, columns, bytes of depth, warps and stages."""
 
 _UNTUNED_TILES: list[_Tile] = [(64, 32, 256, 4, 4), (64, 64, 128, 4, 4), (128, 128, 128, 4, 3)]
-_UNTUNED_TMA_TILES: list[_Tile] = [(32, 64, 256, 4, 4), (128, 64, 256, 4, 4), (128, 128, 128, 4, 3)]
 """Few, so that a new input size finds its kernels compiled."""
 
 _TILES: list[_Tile] = [
@@ -222,25 +221,14 @@ def _box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
     return min(boxes, key=lambda box: (math.prod(map(cdiv, sizes, box)), abs(box[-1] - 16), box))
 
 
-def _usual_box(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
-    """A box that depends little on the picture's size."""
-    if len(sizes) < 3:
-        return (*[1] * (len(sizes) - 1), rows)
-    outer = 2 if rows > 64 and sizes[-3] > 1 else 1
-    height = min(8, rows // 8)
-    return (*[1] * (len(sizes) - 3), outer, height, rows // (outer * height))
-
-
-def _tma_configs(
-    problem: Extents, target: Target, tiles: Sequence[_Tile], box_of: Callable[..., tuple[int, ...]]
-) -> Iterator[ConvConfig]:
+def _tma_configs(problem: Extents, target: Target) -> Iterator[ConvConfig]:
     if target.arch < 90 or not problem.tma_sizes:
         return
     sizes = problem.tma_sizes
-    for tile in _fitted(problem, target, tiles, max(problem.channels)):
+    for tile in _fitted(problem, target, _TMA_TILES, max(problem.channels)):
         even = tile.rows == power_of_two(tile.rows)
         # The first operand of a product has 64 rows at least, and cannot be a box of several axes.
-        config = tile._replace(box=box_of(sizes, tile.rows), swap_ab=len(sizes) > 1 or tile.rows < 64 or not even)
+        config = tile._replace(box=_box(sizes, tile.rows), swap_ab=len(sizes) > 1 or tile.rows < 64 or not even)
         if (config.swap_ab and config.columns < 64) or not tma.fits(problem.windows, config.box):
             continue
         yield config
@@ -273,9 +261,6 @@ def _untuned_configs(problem: Extents, target: Target) -> list[ConvConfig]:
     configs = list(_pointer_configs(problem, target, _UNTUNED_TILES, lean=target.arch != 90))
     if target.arch == 90 and _overlaps(problem) and problem.channels[0] <= 32:
         configs = [config._replace(cached=True) for config in configs]
-    deep = problem.windows[0].taps > 1 or problem.channels[0] >= 256
-    if deep and target.arch == 90:  # Other generations' use of TMA is left to the tuner, which checks it.
-        configs += _tma_configs(problem, target, _UNTUNED_TMA_TILES, _usual_box)
     return configs
 
 
@@ -299,7 +284,7 @@ def candidates(problem: Extents, target: Target) -> list[ConvConfig]:
         return sorted(set(configs), key=lambda config: (microseconds(problem, config, target), config))
 
     pointers = ranked(list(_pointer_configs(problem, target, _TILES)))
-    boxes = list(_tma_configs(problem, target, _TMA_TILES, _box))
+    boxes = list(_tma_configs(problem, target))
     boxes += [looped for config in boxes for looped in _persistent_configs(problem, config, target)]
     best = ranked(pointers + boxes)[:RANKED]
     variants = [config._replace(early=not config.early) for config in [c for c in best if not c.persistent][:2]]

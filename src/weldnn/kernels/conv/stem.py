@@ -65,7 +65,9 @@ def _first(side: tl.tuple, corner: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _input(down: tl.tuple, across: tl.tuple, corner: tl.tuple, warp: tl.tensor, turn: int, WINDOW: tl.constexpr) -> tl.tuple:
+def _input(
+    down: tl.tuple, across: tl.tuple, corner: tl.tuple, warp: tl.tensor, turn: int, WINDOW: tl.constexpr
+) -> tl.tuple:
     """The pixel that a thread takes in a turn: its place in the box, whether that has it, its index and its mask."""
     ROWS: tl.constexpr = 128 // across.box
     thread = warp * 32 + hopper.places(32, 0, 4, 1) & 127
@@ -115,10 +117,14 @@ def _pool(
         start = results + c // 32 * _PLANE + c % 32 * 2 + (row * across.tile + column) * 128
         highest = hopper.load_halves(start, 8)
         for tap in tl.static_range(1, WINDOW * WINDOW):
-            highest = scalar.max(highest, hopper.load_halves(start + (tap // WINDOW * across.tile + tap % WINDOW) * 64, 8))
+            highest = scalar.max(
+                highest, hopper.load_halves(start + (tap // WINDOW * across.tile + tap % WINDOW) * 64, 8)
+            )
         y, x = corner[1] + row, corner[2] + column
         rows = (place < down.kept * across.kept) & (y < down.pooled) & (x < across.pooled)
-        store(out, (released(highest, STORED),), (corner[0] * down.pooled + y) * across.pooled + x, c, rows, c < COLUMNS)
+        store(
+            out, (released(highest, STORED),), (corner[0] * down.pooled + y) * across.pooled + x, c, rows, c < COLUMNS
+        )
 
 
 @gluon.jit
@@ -152,7 +158,9 @@ def conv_stem(
     if hopper.warp() == 0 and hopper.elected() != 0:
         hopper.expect(barrier, STEPS * COLUMNS * 64)
         for step in tl.static_range(STEPS):
-            hopper.copy(memory + step * COLUMNS * 64, w, (0, 0, 0, 0, 32 * step) if RUN > 2 else (0, 32 * step), barrier, 1)
+            hopper.copy(
+                memory + step * COLUMNS * 64, w, (0, 0, 0, 0, 32 * step) if RUN > 2 else (0, 32 * step), barrier, 1
+            )
     corner, warp = _corner(schedule, down, across, tl.program_id(0), tiles), hopper.warp()
     wait(schedule)
     inputs = _fetch_input(before, down, across, corner, warp, tl.program_id(0) < tiles, CHANNELS, WINDOW)
@@ -165,7 +173,9 @@ def conv_stem(
             hopper.store_halves(box + place * 8, zeroed(pixels, inside & (channel < CHANNELS)), taken, 4)
         hopper.publish()
         following = _corner(schedule, down, across, tl.minimum(index + tl.num_programs(0), tiles - 1), tiles)
-        inputs = _fetch_input(before, down, across, following, warp, index + tl.num_programs(0) < tiles, CHANNELS, WINDOW)
+        inputs = _fetch_input(
+            before, down, across, following, warp, index + tl.num_programs(0) < tiles, CHANNELS, WINDOW
+        )
         hopper.wait_for(barrier, 0)
         row = warp * 16 + hopper.places(16, 0, RUN, 4) & 63
         for block in range(down.tile * across.tile // 64):
@@ -235,7 +245,11 @@ class Stem(Layers):
             pixels = 1 + axis  # In a pair.
             box = (tile - 1) * window.strides[axis] + window.size[axis]
             sizes = operand.x.shape[2 + axis] * pixels, window.pads[axis][0] * pixels, results[axis]
-            kept, pooled = ((tile - self.pool.size[0]) // 2 + 1, self.out.frame.shape[2 + axis]) if self.pool else (tile, results[axis])
+            kept, pooled = (
+                ((tile - self.pool.size[0]) // 2 + 1, self.out.frame.shape[2 + axis])
+                if self.pool
+                else (tile, results[axis])
+            )
             fixed = window.strides[axis] * pixels, box * pixels, tile, kept, self.pool.pads[axis][0] if self.pool else 0
             sides.append(Side(*map(Size, (*sizes, pooled, cdiv(pooled, kept))), *fixed))  # type: ignore[call-arg,arg-type]
         return sides
@@ -252,7 +266,7 @@ class Stem(Layers):
         return self._bytes
 
     def together(self, config: FusedConfig, target: Target) -> int:
-        return config.stages * (config.stages * (self._shared(config) + 1024) <= target.shared_memory + 1024)
+        return config.stages
 
     def tiles(self, target: Target) -> Iterator[FusedConfig]:
         columns = cdiv(self.out.width, 16) * 16
@@ -260,9 +274,12 @@ class Stem(Layers):
             (down, across), count = self._sides(rows), self._count(rows)
             if across.box > 128 or (loads := cdiv(down.box, 128 // across.box)) > _MOST_LOADS:
                 continue
-            most = 512 // (columns // 2 + 4 * loads + 48)
-            for together in {most, max(most - 1, 1), min(most, 2)}:
+            shared = self._shared(FusedConfig(rows, columns, 4, 1)) + 1024
+            if together := min(512 // (columns // 2 + 4 * loads + 48), 5, (target.shared_memory + 1024) // shared):
                 yield FusedConfig(rows, columns, 4, together, min(count, together * target.sms))
+
+    def usual(self, target: Target) -> Sequence[FusedConfig]:
+        return self.configs(target)
 
     def grid(self, config: FusedConfig) -> Shape:
         return (config.spread,)

@@ -1,15 +1,29 @@
 """The kernel's arguments. What follows from the box is passed at launch, so that layers and input sizes share kernels."""
 
+import functools
 import math
 from typing import NamedTuple
 
 from weldnn.graph.types import Shape
+from weldnn.graph.window import Window
+from weldnn.kernels.common.access import Epilogue
 from weldnn.kernels.common.call import Aligned, Call, Size, TensorMap, cdiv
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.conv import tma
+from weldnn.kernels.conv.extents import Extents
 from weldnn.kernels.conv.problem import ConvProblem, Operand, WgmmaConfig
 from weldnn.kernels.conv.wgmma import geometry
-from weldnn.kernels.conv.wgmma.kernel import conv_wgmma
+from weldnn.kernels.conv.wgmma.kernel import ONE, conv_wgmma
+
+
+class Divisor(NamedTuple):
+    number: Size | int
+    reciprocal: Size | int
+
+
+@functools.lru_cache(maxsize=1024)
+def _divisor(number: int) -> Divisor:
+    return Divisor(Size(number), Size(cdiv(ONE.value, number)))
 
 
 class Reach(NamedTuple):
@@ -29,7 +43,7 @@ class Source(NamedTuple):
     kilobytes: Size
     axes: tuple[Reach, ...]
     channels: Size
-    blocks: Size
+    blocks: Divisor
     """Of channels."""
     boxes: int
     """For each of those."""
@@ -38,17 +52,17 @@ class Source(NamedTuple):
 class Side(NamedTuple):
     """An axis of the output."""
 
+    tiles: Divisor
+    held: Divisor
+    """The box with its halo."""
+    box: Size
     size: Size
     pitch: Size | int
     """In pixels."""
-    tiles: Size
-    box: Size
-    held: Size
-    """With the halo."""
 
 
 class Ring(NamedTuple):
-    stages: Size
+    stages: Divisor
     size: Size | int
     """The bytes that a stage waits for."""
     barriers: Size
@@ -75,9 +89,9 @@ class Tiling(NamedTuple):
     sides: tuple[Side, ...]
     tiles: Size
     """A pair counts as one."""
-    across: Size
+    across: Divisor
     width: Aligned
-    split_k: Size | int
+    split_k: Divisor
     taps: tuple[int, ...]
     """Those that share a box."""
     offsets: tuple[Size, ...]
@@ -91,6 +105,8 @@ class Tiling(NamedTuple):
     """The neighbouring filters that a thread holds."""
     ahead: int
     """For how many runs the epilogue's operands are in flight."""
+    steady: bool
+    """Whether those are constants, and the same for all of a program's tiles."""
     groups: int
     teams: int
     pair: int
@@ -106,12 +122,10 @@ def run_of(problem: ConvProblem, columns: int) -> int:
     return 2 if problem.out.scatters else max(whole // 4, 2)
 
 
-def _ahead(problem: ConvProblem, config: WgmmaConfig, run: int) -> int:
-    out, spare = problem.out, max(geometry.registers_of(config, problem.out.values))
-    spare -= config.blocks * (config.columns // 2 * out.values + 2 * run + 8) + 32
-    by_column = sum(isinstance(x, Tensor) for x in out.operands) - len(residuals := out.residuals)
-    each = run * (by_column + config.blocks * sum(residuals) / 2)
-    return max(1, min(config.columns // (4 * run), int(spare / max(each, 1))))
+def _is_by_filter(out: Epilogue) -> bool:
+    tensors = [x for x in out.operands if isinstance(x, Tensor)]
+    varies = (mode.stride for x in tensors for mode in out.frame.modes(x.layout)[0])
+    return all(x.storage.kind == "constant" for x in tensors) and not any(varies)
 
 
 def filters_of(operand: Operand, columns: int, step: int, run: int) -> TensorMap:
@@ -123,29 +137,35 @@ def filters_of(operand: Operand, columns: int, step: int, run: int) -> TensorMap
     return TensorMap(operand.w, (count // (4 * run), *inner, depth), pitches, (columns // (4 * run), *inner, step))
 
 
-def _source(operand: Operand, config: WgmmaConfig, pixels: int, run: int) -> Source:
-    window, rank = operand.window, len(config.box)
-    order, box = geometry.order_of(rank), geometry.held(window, config.box, config.halo)
-    shape, strides, steps = tma.geometry(operand, pixels, rank)
+@functools.lru_cache(maxsize=512)
+def _reaches(window: Window, rank: int, halo: int, steps: Shape) -> tuple[tuple[Reach, ...], int]:
+    """And how many boxes they make."""
     axes = [Reach(0, 1, 1, 1, 0)]
-    for axis, shared in enumerate(geometry.sharing(window, rank, config.halo)[1:]):
+    for axis, shared in enumerate(geometry.sharing(window, rank, halo)[1:]):
         sizes = Size(window.pads[axis][0]), Size(window.dilations[axis])
         axes.append(Reach(*sizes, window.size[axis] // shared, steps[axis + 1], math.prod(window.size[axis + 1 :])))
+    return tuple(axes[axis] for axis in geometry.order_of(rank)), math.prod(axis.taps for axis in axes)
+
+
+def _source(operand: Operand, config: WgmmaConfig, pixels: int, run: int) -> Source:
+    window, rank, channels = operand.window, len(config.box), operand.channels
+    order, box = geometry.order_of(rank), geometry.held(window, config.box, config.halo)
+    shape, strides, steps = tma.geometry(operand, pixels, rank)
+    axes, boxes = _reaches(window, rank, config.halo, steps)
 
     def ordered(values: Shape, last: int) -> Shape:
         return (*[values[axis] for axis in order], last)
 
     skips = ordered(steps, 1) if max(steps) > 1 else ()
-    x = TensorMap(operand.x, ordered(shape, operand.channels), ordered(strides, 1), ordered(box, config.depth), skips)
     return Source(
-        x=x,
+        x=TensorMap(operand.x, ordered(shape, channels), ordered(strides, 1), ordered(box, config.depth), skips),
         w=filters_of(operand, config.columns // (1 + config.paired), config.depth, run),
         weights=operand.w,
         kilobytes=Size(operand.kilobytes),
-        axes=tuple([axes[axis] for axis in order]),
-        channels=Size(operand.channels),
-        blocks=Size(cdiv(operand.channels, config.depth)),
-        boxes=math.prod([axis.taps for axis in axes]),
+        axes=axes,
+        channels=Size(channels),
+        blocks=_divisor(cdiv(channels, config.depth)),
+        boxes=boxes,
     )
 
 
@@ -153,52 +173,75 @@ def _sides(sizes: Shape, box: Shape, held: Shape) -> tuple[Side, ...]:
     sides = []
     for axis in geometry.order_of(len(sizes)):
         pitch = Size(math.prod(sizes[axis + 1 :])) if axis + 1 < len(sizes) else 1
-        sides.append(Side(Size(sizes[axis]), pitch, Size(cdiv(sizes[axis], box[axis])), Size(box[axis]), Size(held[axis])))
+        sides.append(
+            Side(
+                _divisor(cdiv(sizes[axis], box[axis])), _divisor(held[axis]), Size(box[axis]), Size(sizes[axis]), pitch
+            )
+        )
     return tuple(sides)
 
 
+@functools.lru_cache(maxsize=512)
 def _layout(memory: geometry.Memory, config: WgmmaConfig) -> Layout:
-    merged = (of_filters := memory.barriers + 16 * config.stages) + 16 * (1 if config.resident else config.filter_stages)
-    pixels = Ring(Size(config.stages), Size(memory.box), Size(memory.barriers), pitch=Size(memory.pitch))
-    filters = Ring(Size(config.filter_stages), memory.filters, Size(of_filters), Size(config.stages * memory.pitch))
-    return Layout(pixels, filters, Size(memory.parts), Size(merged), Size(merged + 64 * config.groups), memory.filters // config.columns)
+    merged = (of_filters := memory.barriers + 16 * config.stages) + 16 * (
+        1 if config.resident else config.filter_stages
+    )
+    pixels = Ring(_divisor(config.stages), Size(memory.box), Size(memory.barriers), pitch=Size(memory.pitch))
+    filters = Ring(_divisor(config.filter_stages), memory.filters, Size(of_filters), Size(config.stages * memory.pitch))
+    return Layout(
+        pixels,
+        filters,
+        Size(memory.parts),
+        Size(merged),
+        Size(merged + 64 * config.groups),
+        memory.filters // config.columns,
+    )
 
 
-def call(problem: ConvProblem, config: WgmmaConfig) -> Call:
-    sizes, window, element = tma.sizes(problem), problem.operands[0].window, problem.element
-    memory, run = geometry.memory_of(window, config, element, problem.out.values), run_of(problem, config.columns // (1 + config.paired))
-    taps, (registers, traded) = geometry.shared_taps(window, config.box, config.halo), geometry.registers_of(config, problem.out.values)
-    tiles, pair, across = geometry.tiles_of(sizes, problem.width, config), 1 + config.paired, cdiv(problem.width, config.columns)
-    programs = min(config.programs or tiles, tiles)
-    assert programs == tiles or (config.split_k == 1 and not (config.resident and programs % across))
-    tiling = Tiling(
+@functools.lru_cache(maxsize=512)
+def _tiling(problem: Extents, config: WgmmaConfig, run: int, by_filter: bool, constant: bool) -> Tiling:
+    sizes, window = problem.tma_sizes, problem.windows[0]
+    taps = geometry.shared_taps(window, config.box, config.halo)
+    ahead = geometry.ahead(config, problem.sums, problem.by_column, problem.residuals, run)
+    return Tiling(
         sides=_sides(sizes, config.box, geometry.held(window, config.box, config.halo)),
-        tiles=Size(tiles),
-        across=Size(across),
+        tiles=Size(geometry.tiles_of(sizes, problem.width, config)),
+        across=_divisor(cdiv(problem.width, config.columns)),
         width=Aligned(problem.width),
-        split_k=Size(config.split_k) if config.may_split else 1,
+        split_k=_divisor(config.split_k) if config.may_split else Divisor(1, ONE.value),
         taps=tuple([tap for tap, _ in taps]),
-        offsets=tuple([Size(row * config.depth * element.size) for _, row in taps]),
+        offsets=tuple([Size(row * config.depth * problem.element.size) for _, row in taps]),
         blocks=config.blocks,
         columns=config.columns,
         depth=config.depth,
-        sums=problem.out.values,
+        sums=problem.sums,
         run=run,
-        ahead=_ahead(problem, config, run),
+        ahead=ahead,
+        steady=config.resident and 4 * run * ahead == config.columns and by_filter,
         groups=config.groups,
         teams=config.teams,
-        pair=pair,
+        pair=1 + config.paired,
         resident=config.resident,
-        constant=all(operand.w.storage.kind == "constant" for operand in problem.operands),
+        constant=constant,
     )
+
+
+def call(problem: ConvProblem, extents: Extents, config: WgmmaConfig) -> Call:
+    memory = geometry.memory_of(extents.windows[0], config, extents.element, extents.sums)
+    registers, traded = geometry.registers_of(config, extents.sums)
+    tiles, pair = geometry.tiles_of(extents.tma_sizes, extents.width, config), 1 + config.paired
+    programs, run = min(config.programs or tiles, tiles), run_of(problem, config.columns // pair)
+    if programs < tiles:
+        assert config.split_k == 1 and not (config.resident and programs % cdiv(extents.width, config.columns))
+    constant = all(operand.w.storage.kind == "constant" for operand in problem.operands)
     arguments = {
-        "sources": tuple([_source(operand, config, problem.pixels, run) for operand in problem.operands]),
+        "sources": tuple([_source(operand, config, extents.pixels, run) for operand in problem.operands]),
         "out": problem.out,
-        "tiling": tiling,
+        "tiling": _tiling(extents, config, run, _is_by_filter(problem.out), constant),
         "layout": _layout(memory, config),
         "REGISTERS": registers,
         "TRADED": traded,
-        "ELEMENT": element,
+        "ELEMENT": problem.element,
     }
     warps, cluster = 4 * config.groups * config.teams + (4 if traded else 2), (pair, config.split_k)
     grid = programs * pair, config.split_k

@@ -94,6 +94,13 @@ def registers_of(config: WgmmaConfig, values: int) -> tuple[int, int]:
     return even, traded * (even < traded and even < config.blocks * (config.columns // 2 * values + 32) + 56)
 
 
+def ahead(config: WgmmaConfig, values: int, by_column: int, residuals: tuple[int, ...], run: int) -> int:
+    """For how many runs the registers hold the epilogue's operands: those by column, and residuals of these sizes."""
+    spare = max(registers_of(config, values)) - config.blocks * (config.columns // 2 * values + 2 * run + 8) - 32
+    each = run * (by_column + config.blocks * sum(residuals) / 2)
+    return max(1, min(config.columns // (4 * run), int(spare / max(each, 1))))
+
+
 def tiles_of(sizes: Shape, width: int, config: WgmmaConfig) -> int:
     """A pair counts as one."""
     return cdiv(math.prod(map(cdiv, sizes, config.box)), 1 + config.paired) * cdiv(width, config.columns)

@@ -16,13 +16,15 @@ from weldnn.kernels.common.window import shifts
 
 PRODUCERS = tl.constexpr(40)
 """The registers that a thread keeps if it only starts copies."""
+ONE = tl.constexpr(1 << 30)
+"""Of a `Divisor`'s reciprocal. Quotients are exact while the dividend times the divisor is less."""
 
 
 @triton.jit
-def _divided(n: tl.tensor, divisor: int) -> tl.tuple:
-    """The quotient and the remainder. Without signs they take half the instructions."""
-    quotient = (tl.cast(n, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
-    return quotient, (n - quotient * divisor).to(tl.int32)
+def _divided(n: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+    """The quotient and the remainder. Dividing would add a tenth to a small launch."""
+    quotient = (tl.cast(n, tl.uint32).to(tl.uint64) * tl.cast(divisor.reciprocal, tl.uint32) // ONE).to(tl.int32)
+    return quotient, (n - quotient * divisor.number).to(tl.int32)
 
 
 @triton.jit
@@ -35,14 +37,14 @@ def _place(ring: tl.tuple, count: tl.tensor) -> tl.tuple:
 @triton.jit
 def _moved(ring: tl.tuple, place: tl.tuple, by: tl.tuple) -> tl.tuple:
     stage = place[0] + by[0]
-    wraps = stage >= ring.stages
-    return tl.where(wraps, stage - ring.stages, stage).to(tl.int32), place[1] ^ by[1] ^ wraps.to(tl.int32)
+    wraps = stage >= ring.stages.number
+    return tl.where(wraps, stage - ring.stages.number, stage).to(tl.int32), place[1] ^ by[1] ^ wraps.to(tl.int32)
 
 
 @triton.jit
 def _share(source: tl.tuple, tiling: tl.tuple) -> tl.tuple:
     """This program's first step, and the one after its last. A step is a block of channels of one box."""
-    steps, part = source.boxes * source.blocks, _divided(tl.program_id(1), tiling.split_k)[1]
+    steps, part = source.boxes * source.blocks.number, _divided(tl.program_id(1), tiling.split_k)[1]
     return _divided(part * steps, tiling.split_k)[0], _divided((part + 1) * steps, tiling.split_k)[0]
 
 
@@ -128,7 +130,7 @@ def _bring_filters(
                     hopper.copy(to, sources[i].w, corner, full, tiling.pair)
                     place = _moved(ring, place, (1, 0))
     if tiling.pair > 1:  # The other's warps arrive at this one's barriers to the end.
-        for _ in range(ring.stages):
+        for _ in range(ring.stages.number):
             hopper.wait_for(memory + ring.barriers + 16 * place[0] + 8, place[1])
             place = _moved(ring, place, (1, 0))
 
@@ -193,6 +195,14 @@ def _pixels(tiling: tl.tuple, corner: tl.tuple, warp: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _first_operands(out: tl.tuple, tiling: tl.tuple, m: tl.tensor, c: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    operands: tl.tuple = ()
+    for j in tl.static_range(tiling.ahead):
+        operands = operands + (fetch(out, m, c + 4 * tiling.run * j, rows, c + 4 * tiling.run * j < tiling.width),)
+    return operands
+
+
+@triton.jit
 def _store(
     out: tl.tuple,
     tiling: tl.tuple,
@@ -229,25 +239,30 @@ def _compute(
 ) -> None:
     """Of split sums, each warp's go to one program of the cluster, which adds them up in order and stores them."""
     SUMS: tl.constexpr = tiling.sums * tiling.blocks * tiling.columns // 2
-    team, warp = _divided(hopper.warp(), 4 * tiling.groups)
+    team, warp = (hopper.warp() & 15) // (4 * tiling.groups), (hopper.warp() & 15) % (4 * tiling.groups)
     slot, owner = _divided(warp, tiling.split_k)
-    merged, parts = memory + layout.merged + 16 * warp, memory + layout.parts + slot * tiling.split_k * (SUMS * 128)
+    merged, parts = (
+        memory + layout.merged + 16 * warp,
+        memory + layout.parts + slot * tiling.split_k.number * (SUMS * 128),
+    )
     rows_start = memory + warp // 4 * (64 * tiling.blocks * layout.row)
     steps, turn = _steps(sources, tiling), (team == 0).to(tl.int32)
     pixel, filter = _place(layout.pixels, team * steps), _place(layout.filters, team * steps * len(tiling.taps))
     others = (tiling.teams - 1) * steps
     others = _place(layout.pixels, others), _place(layout.filters, others * len(tiling.taps))
+    if tiling.steady:
+        first = _locate(schedule, tiling, mine[0])[1] + hopper.places(4 * tiling.run, 1, tiling.run, 4)
+        anywhere = hopper.places(16 * tiling.blocks, 0, tiling.run, 4)
+        steady = _first_operands(out, tiling, anywhere, first, anywhere >= 0)
     for index in range(mine[0] + team * mine[1], tiling.tiles, tiling.teams * mine[1]):
         corner, n = _locate(schedule, tiling, index)
         m, rows = _pixels(tiling, corner, warp)
         c, rows = n + hopper.places(4 * tiling.run, 1, tiling.run, 4), rows & (owner == tl.program_id(1))
         hopper.clear_sums(SUMS)
-        if tiling.split_k > 1 and hopper.elected() != 0:
-            hopper.expect(merged, tiling.split_k * (SUMS * 128))
+        if tiling.split_k.number > 1 and hopper.elected() != 0:
+            hopper.expect(merged, tiling.split_k.number * (SUMS * 128))
         wait(schedule)
-        operands: tl.tuple = ()
-        for j in tl.static_range(tiling.ahead):
-            operands = operands + (fetch(out, m, c + 4 * tiling.run * j, rows, c + 4 * tiling.run * j < tiling.width),)
+        operands = steady if tiling.steady else _first_operands(out, tiling, m, c, rows)
         if tiling.resident:
             filter = memory * 0, memory * 0
             hopper.wait_for(memory + layout.filters.barriers, 0)
@@ -264,13 +279,13 @@ def _compute(
         hopper.arrive(used_pixels, 1, used_pixels != 0)
         if not tiling.resident:
             hopper.arrive(used_filters, tiling.pair, used_filters != 0)
-        if tiling.split_k > 1:
+        if tiling.split_k.number > 1:
             hopper.send_sums(SUMS, parts + tl.program_id(1) * (SUMS * 128), merged, owner)
         if hopper.opaque(owner) == tl.program_id(1):
-            if tiling.split_k > 1:
+            if tiling.split_k.number > 1:
                 hopper.wait_for(merged, 0)
                 hopper.clear_sums(SUMS)
-                for part in range(tiling.split_k):
+                for part in range(tiling.split_k.number):
                     hopper.add_sums(SUMS, parts + part * (SUMS * 128), ELEMENT)
             _store(out, tiling, operands, m, c, rows, ELEMENT)
 
@@ -291,17 +306,17 @@ def conv_wgmma(
     memory = hopper.claim(REGISTERS, tiling.sums * tiling.blocks * tiling.columns // 2)
     mine = tl.program_id(0) // tiling.pair, tl.num_programs(0) // tiling.pair
     if hopper.warp() == 0:
-        hopper.prepare(memory + layout.pixels.barriers, layout.pixels.stages, 1, WARPS)
+        hopper.prepare(memory + layout.pixels.barriers, layout.pixels.stages.number, 1, WARPS)
         hopper.prepare(memory + layout.turns, tiling.teams, WARPS, WARPS)
     if hopper.warp() == 1:
-        stages = 1 if tiling.resident else layout.filters.stages
+        stages = 1 if tiling.resident else layout.filters.stages.number
         hopper.prepare(memory + layout.filters.barriers, stages, 1, WARPS * tiling.pair)
         hopper.prepare(memory + layout.merged, WARPS, 1, 1)
     if hopper.warp() == 2:
         for i in tl.static_range(len(sources)):
             hopper.fetch_map(sources[i].x)
             hopper.fetch_map(sources[i].w)
-    hopper.meet(tiling.pair * tiling.split_k > 1)
+    hopper.meet(tiling.pair * tiling.split_k.number > 1)
 
     if hopper.warp() < WARPS * tiling.teams:
         if TRADED:

@@ -13,10 +13,24 @@ from weldnn.kernels.conv.costs import COSTS, at_memory_speed, in_lines
 from weldnn.kernels.conv.extents import Extents
 from weldnn.kernels.conv.problem import WgmmaConfig
 from weldnn.kernels.conv.wgmma import geometry
+from weldnn.kernels.conv.wgmma.kernel import ONE
 
-_WARPGROUPS = (1, 1, 1), (1, 2, 1), (1, 3, 1), (1, 1, 2), (2, 1, 2), (1, 2, 2), (1, 1, 3), (2, 1, 3), (1, 1, 4)
-"""Blocks, groups and teams."""
-_MOST_SUMS = {1: 128, 2: 128, 3: 96, 4: 64}
+_Shape = tuple[int, int, int, int]
+"""Blocks, groups, teams, and the most columns."""
+
+_WARPGROUPS = (1, 1, 1), (1, 2, 1), (1, 3, 1), (1, 1, 2), (2, 1, 2), (1, 1, 3), (2, 1, 3)
+_COLUMNS = 16, 32, 64, 96, 128, 192, 256
+_UNTUNED = (
+    ((1, 1, 1, 32), 0, 0.6),
+    ((1, 1, 1, 96), 0.05, 2),
+    ((1, 2, 1, 64), 0.2, 2.1),
+    ((1, 2, 1, 128), 1.2, 4.2),
+    ((1, 3, 1, 192), 2.5, 30),
+    ((1, 1, 3, 96), 0.25, math.inf),
+    ((2, 1, 2, 128), 1, math.inf),
+)
+"""Each with the least and most results that it is weighed for, in tiles of 64 by 64 for each SM."""
+_MOST_SUMS = {1: 128, 2: 128, 3: 96}
 """For a thread, by the warpgroups that compute."""
 _MOST_STAGES, _MOST_SHARED_TAPS = 16, 25
 
@@ -58,9 +72,9 @@ def _box(sizes: Shape, windows: tuple[Window, ...], rows: int, halo: int) -> Sha
 
 def _steps(problem: Extents, config: WgmmaConfig) -> tuple[int, int]:
     """The most boxes that a program loads for a tile, and the taps that share each."""
-    taps = len(geometry.shared_taps(problem.windows[0], config.box, config.halo))
-    each = zip(problem.windows, problem.channels, strict=True)
-    return sum(cdiv(window.taps // taps * cdiv(n, config.depth), config.split_k) for window, n in each), taps
+    taps = math.prod(geometry.sharing(problem.windows[0], len(config.box), config.halo)) if config.halo else 1
+    each = zip(problem.depths, problem.channels, strict=True)
+    return sum([cdiv(depth // n // taps * cdiv(n, config.depth), config.split_k) for depth, n in each]), taps
 
 
 def _memory(problem: Extents, config: WgmmaConfig) -> geometry.Memory:
@@ -70,89 +84,138 @@ def _memory(problem: Extents, config: WgmmaConfig) -> geometry.Memory:
 def _staged(problem: Extents, config: WgmmaConfig, target: Target, shared: int) -> WgmmaConfig | None:
     """With as many stages as are of use and fit in so many bytes."""
     tiles, across = geometry.tiles_of(problem.tma_sizes, problem.width, config), cdiv(problem.width, config.columns)
-    slots = target.sms * config.together // (1 + config.paired)
-    (steps, taps), memory = _steps(problem, config), _memory(problem, config)
-    pixels, filters = memory.pitch, memory.filters
+    slots, (steps, taps) = target.sms * config.together // (1 + config.paired), _steps(problem, config)
+    memory, whole = _memory(problem, config), steps * cdiv(tiles, slots)
     room = shared - 1024 - (memory.size - memory.parts)
-    whole = steps * cdiv(tiles, slots)
-    stages = min((room - steps * taps * filters) // pixels, whole, _MOST_STAGES)
-    if stages >= min(whole, 3 if taps == 1 else 2) and across <= slots and not config.paired:
-        programs = slots // across * across
-        config = config._replace(stages=stages, filter_stages=steps * taps, resident=True)
-        if tiles <= programs or cdiv(tiles, programs) <= 1.1 * cdiv(tiles, slots):
-            return config._replace(programs=programs * (tiles > programs))
-    stages = min(max(room // (pixels + taps * filters), 2), whole, _MOST_STAGES)
-    filter_stages = min((room - stages * pixels) // filters, _MOST_STAGES)
-    if filter_stages < 3:
-        return None
-    return config._replace(stages=stages, filter_stages=filter_stages, resident=False, programs=slots * (tiles > slots))
+    stages, programs = (
+        min((room - steps * taps * memory.filters) // memory.pitch, whole, _MOST_STAGES),
+        slots // across * across,
+    )
+    spreads = tiles <= programs or (programs and cdiv(tiles, programs) <= 1.1 * cdiv(tiles, slots))
+    if stages >= min(whole, 3 if taps == 1 else 2) and spreads and not config.paired:
+        config = config._replace(
+            stages=stages, filter_stages=steps * taps, resident=True, programs=programs * (tiles > programs)
+        )
+    else:
+        stages = min(max(room // (memory.pitch + taps * memory.filters), 2), whole, _MOST_STAGES)
+        filter_stages = min((room - stages * memory.pitch) // memory.filters, _MOST_STAGES)
+        config = config._replace(stages=stages, filter_stages=filter_stages, programs=slots * (tiles > slots))
+    return config if (config.resident or config.filter_stages > 2) and _memory(problem, config).size <= shared else None
 
 
-def _columns(problem: Extents) -> set[int]:
-    """Tiles that share the filters evenly."""
-    widths = {cdiv(cdiv(problem.width, cdiv(problem.width, most)), 32) * 32 for most in (32, 64, 96, 128, 192, 256)}
-    exact = cdiv(problem.width, 16) * 16
-    return {min(n, exact) for n in widths | {16}}
+def _columns(problem: Extents, most: int) -> int:
+    """Of tiles that share the filters evenly."""
+    even = cdiv(cdiv(problem.width, cdiv(problem.width, most)), 32) * 32
+    return min(even, most, cdiv(problem.width, 16) * 16)
 
 
-def _depths(problem: Extents) -> set[int]:
-    """The one that wastes least, and the deepest that wastes little."""
+def _depths(problem: Extents) -> list[int]:
+    """The deepest that wastes little, and the one that wastes least."""
     depths = [n // problem.element.size for n in (128, 64, 32)]
-    padded = [sum(cdiv(channels, depth) * depth for channels in problem.channels) for depth in depths]
-    return {next(n for n, total in zip(depths, padded, strict=True) if total <= min(padded) * x) for x in (1, 1.35)}
+    padded = [sum([cdiv(channels, depth) * depth for channels in problem.channels]) for depth in depths]
+    return [next(n for n, total in zip(depths, padded, strict=True) if total <= min(padded) * x) for x in (1.35, 1)]
+
+
+def _divides_exactly(problem: Extents, config: WgmmaConfig, tiles: int, steps: int) -> bool:
+    """Whether the kernel's counts stay within what its reciprocals can divide."""
+    divisors = cdiv(problem.width, config.columns), *map(cdiv, problem.tma_sizes[1:], config.box[1:])
+    along = cdiv(problem.tma_sizes[0], config.box[0]) if len(config.box) > 2 else 1
+    return max(2 * tiles * max(along, *divisors), 64 * steps * max(steps, _MOST_SHARED_TAPS**2)) < ONE.value
+
+
+def _forms(
+    problem: Extents, target: Target, shape: _Shape, halo: int, depth: int, tuned: bool
+) -> Iterator[WgmmaConfig]:
+    """The ways to spread a shape of tile over the GPU."""
+    blocks, groups, teams, columns = *shape[:3], _columns(problem, shape[3])
+    sums, rows = blocks * columns // 2 * problem.sums, 64 * blocks * groups
+    if sums > _MOST_SUMS[groups * teams] or (rows > 64 and 2 * problem.pixels <= rows):
+        return
+    if not (box := _box(problem.tma_sizes, problem.windows, rows, halo)):
+        return
+    config = WgmmaConfig(box, halo, columns, depth, blocks, groups, teams, 1, 1)
+    tiles, steps = geometry.tiles_of(problem.tma_sizes, problem.width, config), _steps(problem, config)[0]
+    if (teams > 1 and tiles <= target.sms) or not _divides_exactly(problem, config, tiles, steps):
+        return
+    forms = [config]
+    if config.may_split:
+        splits = [n for n in (2, 3, 4, 6, 8) if n * (1 if tuned else 2) <= steps and n * tiles <= target.sms]
+        forms += [config._replace(split_k=n) for n in splits[0 if tuned else -2 :]]
+    if tuned and sums <= 64 and groups * teams == 1 and tiles > target.sms:
+        forms.append(config._replace(together=2))
+    if tuned and columns % 64 == 0 and steps >= 4 and 2 * tiles > target.sms and sums >= 64:
+        forms.append(config._replace(paired=True))
+    for form in forms:
+        # In half the memory, a launch can start beside the one before. Only tuning tells if more stages gain more.
+        for share in (2, 1) if tiles <= target.sms and form.together == 1 else (form.together,):
+            if staged := _staged(problem, form, target, (target.shared_memory + 1024) // share - 1024):
+                yield staged
+                if staged.resident and staged.stages >= min(steps, 4):
+                    break
 
 
 def configs(problem: Extents, target: Target) -> Iterator[WgmmaConfig]:
-    shapes = itertools.product(_WARPGROUPS, _halos(problem), _columns(problem), _depths(problem))
-    for (blocks, groups, teams), halo, columns, depth in shapes:
-        sums = blocks * columns // 2 * problem.sums
-        box = _box(problem.tma_sizes, problem.windows, 64 * blocks * groups, halo)
-        if not box or sums > _MOST_SUMS[groups * teams]:
-            continue
-        config = WgmmaConfig(box, halo, columns, depth, blocks, groups, teams, 1, 1)
-        tiles, steps = geometry.tiles_of(problem.tma_sizes, problem.width, config), _steps(problem, config)[0]
-        if tiles <= target.sms * (teams - 1) or (blocks * groups > 1 and problem.pixels <= config.rows // 2):
-            continue
-        forms = [config]
-        if sums * groups * teams <= 64:
-            forms += [config._replace(together=2)] * (tiles > target.sms and groups * teams <= 2)
-        if config.may_split:
-            splits = (n for n in (2, 3, 4, 6, 8) if n <= steps and n * tiles <= target.sms)
-            forms += [config._replace(split_k=n) for n in splits]
-        if columns % 64 == 0 and steps >= 4 and 2 * tiles > target.sms and sums >= 64:
-            forms.append(config._replace(paired=True))
-        for form in forms:
-            halves = {form.together, 2 if tiles <= target.sms else form.together}
-            staged = (_staged(problem, form, target, (target.shared_memory + 1024) // n - 1024) for n in halves)
-            yield from (one for one in staged if one and _memory(problem, one).size <= target.shared_memory)
+    shapes = [
+        (*groups, most) for groups in _WARPGROUPS for most in {_columns(problem, n): n for n in _COLUMNS}.values()
+    ]
+    for shape, halo, depth in itertools.product(shapes, _halos(problem), set(_depths(problem))):
+        yield from _forms(problem, target, shape, halo, depth, tuned=True)
+
+
+def untuned_configs(problem: Extents, target: Target) -> Iterator[WgmmaConfig]:
+    """Few kernels serve them all: a box and its stages are passed at launch."""
+    halo, depth, waves = (
+        _halos(problem)[:2][-1],
+        _depths(problem)[0],
+        problem.pixels * problem.width / (4096 * target.sms),
+    )
+    for shape, least, most in _UNTUNED:
+        if least <= waves <= most:
+            yield from _forms(problem, target, shape, halo, depth, tuned=False)
 
 
 def microseconds(problem: Extents, config: WgmmaConfig, target: Target) -> float:
     """Roughly, on an H100."""
-    (steps, taps), memory, size = _steps(problem, config), _memory(problem, config), problem.element.size
+    (steps, taps), memory, depth = (
+        _steps(problem, config),
+        _memory(problem, config),
+        config.depth * problem.element.size,
+    )
     tiles = geometry.tiles_of(problem.tma_sizes, problem.width, config) * (1 + config.paired) * config.split_k
-    each = cdiv(tiles, min(config.programs * (1 + config.paired), target.sms) or target.sms)
-    products = steps * taps * config.depth * size / 32 * config.blocks * config.groups
+    usable = target.sms - (config.split_k > 2) * (config.split_k - 1) * target.sms // 40  # Clusters leave SMs over.
+    each = cdiv(tiles, min(config.programs * (1 + config.paired), usable) or usable)
+    products = steps * taps * depth / 32 * config.blocks * config.groups
     pixels, filters = steps * memory.box / 1e3, steps * taps * memory.filters / 1e3
-    streamed = 0 if config.resident else filters
+    streamed, per_kilobyte = filters * (not config.resident), COSTS.wgmma_kilobyte + COSTS.wgmma_row * 1e3 / depth
     in_shared = (products * (64 + config.columns) * 0.032 + pixels + streamed) * COSTS.wgmma_shared_kilobyte
-    waits = steps * (1 if config.resident else taps + 0.5) * COSTS.wgmma_step
-    multiplying = _slowest(products * config.columns * COSTS.wgmma_products, in_shared)
-    per_kilobyte = COSTS.wgmma_kilobyte + COSTS.wgmma_row * 1e3 / (config.depth * size)
     loading = (pixels + streamed * (COSTS.wgmma_paired if config.paired else 1)) * per_kilobyte
     in_flight = min(config.stages - 0.5, math.inf if config.resident else (config.filter_stages - 1) / taps)
-    waiting = max(0, steps - (in_flight if each == 1 else 0)) / in_flight * COSTS.wgmma_latency / config.together
-    work = COSTS.wgmma_results * problem.sums + COSTS.wgmma_effort * problem.effort
-    storing = config.rows * config.columns / 1e3 * (work + COSTS.wgmma_residuals * sum(problem.residuals) / 2)
-    main = _slowest(multiplying, loading, waits / config.together, waiting)
-    turn = _slowest(main, storing, (main + storing + COSTS.wgmma_tile) / (config.teams * config.together))
-    once = COSTS.wgmma_launch + COSTS.wgmma_tile + (filters * per_kilobyte * (each > 1) if config.resident else 0)
-    if 2 * memory.size > target.shared_memory or geometry.registers_of(config, problem.sums)[1] or config.together > 1:
-        once += COSTS.wgmma_crowded * min(1, 2 * tiles / target.sms) ** 4
+    waiting = max(0, steps - in_flight * (each == 1)) / in_flight * COSTS.wgmma_latency
+    stepping = steps * (COSTS.wgmma_step + taps * (not config.resident) * COSTS.wgmma_filter_step)
+    together = config.together if config.programs else 2 if each > 1 and 2 * memory.size < target.shared_memory else 1
+    main = _slowest(
+        products * config.columns * COSTS.wgmma_products, in_shared, loading, waiting / together, stepping / together
+    )
+
+    results = config.rows * config.columns / 1e3
+    storing = results * (COSTS.wgmma_results * problem.sums + COSTS.wgmma_effort * problem.effort)
+    ahead = geometry.ahead(config, problem.sums, problem.by_column, problem.residuals, 16 // problem.element.size)
+    late = max(0, config.columns * problem.element.size / (64 * ahead) - 1) * (
+        COSTS.wgmma_late + COSTS.wgmma_late_residual * len(problem.residuals)
+    )
+    alone = COSTS.wgmma_tile + late + (storing + results * COSTS.wgmma_alone) / config.groups
+    turn = _slowest(main, storing, (main + max(alone, storing)) / (config.teams * together))
+
+    once = COSTS.wgmma_launch + COSTS.wgmma_first_box * memory.box / 1e3
+    is_crowded = 2 * memory.size > target.shared_memory or config.together > 1 or config.groups * config.teams > 2
+    crowding = min(1, 2 * tiles / target.sms) ** 4 if is_crowded else 0
+    once += crowding * COSTS.wgmma_crowded + (filters - streamed) * per_kilobyte * (
+        crowding * COSTS.wgmma_exposed + COSTS.wgmma_hidden
+    )
     if config.split_k > 1:
-        once += COSTS.wgmma_merging + config.split_k * config.blocks * config.columns * 0.064 * COSTS.wgmma_thousand_merged
-    traffic = in_lines(problem.traffic, config.columns, problem.width, size)
-    return once + at_memory_speed(traffic, (each - 1) * turn + main + storing)
+        once += COSTS.wgmma_merging + config.split_k * config.columns * 0.064 * COSTS.wgmma_thousand_merged
+    traffic = in_lines(problem.traffic, config.columns, problem.width, problem.element.size)
+    return once + at_memory_speed(traffic, (each - 1) * turn + main + max(alone, storing))
 
 
 def _slowest(*times: float) -> float:

@@ -1,0 +1,53 @@
+"""A convolution's choice among its kernels."""
+
+import functools
+import math
+
+from weldnn.kernels.common.call import Target
+from weldnn.kernels.conv import search
+from weldnn.kernels.conv.extents import Extents
+from weldnn.kernels.conv.problem import ConvConfig, WgmmaConfig
+from weldnn.kernels.conv.wgmma import search as wgmma
+
+Config = ConvConfig | WgmmaConfig
+
+_RANKED, _OTHERS = 8, 2
+"""How many of the estimate's best with specialised warps are timed, and how many of the other kernels' beside them."""
+
+
+def microseconds(problem: Extents, config: Config, target: Target) -> float:
+    if isinstance(config, WgmmaConfig):
+        return wgmma.microseconds(problem, config, target)
+    return search.microseconds(problem, config, target)
+
+
+@functools.lru_cache(maxsize=1024)
+def untuned(problem: Extents, target: Target) -> Config:
+    configs = wgmma.untuned_configs(problem, target) if wgmma.suits(problem, target) else ()
+    best = min(configs, key=lambda config: wgmma.microseconds(problem, config, target), default=None)
+    return best or search.untuned(problem, target)
+
+
+def usual(problem: Extents, target: Target) -> list[Config]:
+    """With specialised warps, the choices for a fifth to five times the pixels."""
+    if not wgmma.suits(problem, target):
+        return [*search.usual(problem, target)]
+    found = []
+    for factor in 2, 0.5, 3.3, 0.3, 5, 0.2:
+        sizes = (*problem.tma_sizes[:-1], math.ceil(problem.tma_sizes[-1] * factor))
+        scaled = problem._replace(pixels=math.prod(sizes), tma_sizes=sizes, traffic=int(problem.traffic * factor))
+        found.append(untuned(scaled, target))
+    return found
+
+
+def candidates(problem: Extents, target: Target) -> list[Config]:
+    others: list[Config] = [*search.candidates(problem, target)]
+    if not wgmma.suits(problem, target):
+        return others
+    times = {config: wgmma.microseconds(problem, config, target) for config in wgmma.configs(problem, target)}
+    ranked = sorted(times, key=lambda config: (times[config], config))
+    # The estimate errs alike for tiles that are alike, so each shape first has its best.
+    shapes = {(one.rows, one.teams, one.columns): one for one in reversed(ranked[: 4 * _RANKED])}
+    varied = sorted(shapes.values(), key=times.__getitem__)
+    best = list(dict.fromkeys([*ranked[:3], *varied, *ranked]))[:_RANKED]
+    return list(dict.fromkeys([untuned(problem, target), *best, *others[: 1 + _OTHERS if best else None]]))
