@@ -4,7 +4,8 @@
     python -m benchmarks.fit MODELS FOLDER/trials.txt
 
 The second command needs SciPy and no GPU. The loss is how much slower the candidate that the estimate ranks first is
-than the fastest, as a geometric mean over the layers.
+than the fastest, as a geometric mean over the layers. The tuner times few tiles of the kernels that wgmma's beats, so
+their numbers are fitted only with --all, which needs timings in fp32 too.
 """
 
 import collections
@@ -24,15 +25,16 @@ from weldnn.compiler import fusion, planner
 from weldnn.graph.options import EIGHT_BITS, Options
 from weldnn.graph.trace import specialize
 from weldnn.kernels.common.call import Target
-from weldnn.kernels.conv import search
+from weldnn.kernels.conv import choice
 from weldnn.kernels.conv.costs import COSTS
 from weldnn.kernels.conv.dense import FusedConfig, Layers
 from weldnn.kernels.conv.implicit_gemm import Convolution
-from weldnn.kernels.conv.problem import ConvConfig
+from weldnn.kernels.conv.problem import ConvConfig, WgmmaConfig
 
 TARGET = Target()
+KINDS = {kind.__name__: kind for kind in (ConvConfig, WgmmaConfig, FusedConfig)}
 TRIAL = re.compile(
-    r"(\S+) \S+: (node .*), Choice\(config=(ConvConfig|FusedConfig)\((.*)\), specialized=False\): (\S+) us"
+    r"(\S+) \S+: (node .*), Choice\(config=(ConvConfig|WgmmaConfig|FusedConfig)\((.*)\), specialized=False\): (\S+) us"
 )
 
 
@@ -68,17 +70,17 @@ def read_trials(models, paths):
     for line in (line for path in paths for line in path.read_text().splitlines()):
         if found := TRIAL.match(line):
             case, words, kind, fields, time = found.groups()
-            wanted = Convolution if kind == "ConvConfig" else Layers
+            wanted = Layers if kind == "FusedConfig" else Convolution
             if len(tasks := [task for task in works(Case.parse(case), models)[words] if isinstance(task, wanted)]) != 1:
                 continue
-            (task,), config = tasks, config_of(ConvConfig if wanted is Convolution else FusedConfig, fields)
+            (task,), config = tasks, config_of(KINDS[kind], fields)
             estimate = (
-                functools.partial(search.microseconds, search.Extents.of(task.problem))
+                functools.partial(choice.microseconds, choice.Extents.of(task.problem))
                 if wanted is Convolution
                 else task.microseconds
             )
             if wanted is Convolution or task.together(config, TARGET):
-                layers[case, words, kind].append((functools.partial(estimate, config, TARGET), float(time)))
+                layers[case, words, wanted].append((functools.partial(estimate, config, TARGET), float(time)))
     return list(layers.values())
 
 
@@ -92,9 +94,10 @@ def report(title, layers):
     print(f"{title}: median error {error:.1%}, loss {np.exp(np.log(losses).mean()) - 1:.1%}", flush=True)
 
 
-def fit(layers):
+def fit(layers, prefixes):
     """Ranking a layer's candidates matters more than its time, so their errors about its mean count again."""
-    names, start = list(vars(COSTS)), np.log(list(vars(COSTS).values()))
+    names = [name for name in vars(COSTS) if name.startswith(prefixes)]
+    start = np.log([getattr(COSTS, name) for name in names])
 
     def residuals(logarithms):
         vars(COSTS).update(zip(names, np.exp(logarithms).tolist(), strict=True))
@@ -105,8 +108,9 @@ def fit(layers):
 
 
 if __name__ == "__main__":
-    layers = read_trials(Path(sys.argv[1]), map(Path, sys.argv[2:]))
+    models, *trials = (Path(argument) for argument in sys.argv[1:] if argument != "--all")
+    layers = read_trials(models, trials)
     report(f"{sum(map(len, layers))} timings of {len(layers)} layers, before", layers)
-    fit(layers)
+    fit(layers, "" if "--all" in sys.argv else ("wgmma", "stem", "chain", "separable", "cached"))
     report("after", layers)
     print(*(f"    {name}={value:.3g}," for name, value in vars(COSTS).items()), sep="\n")

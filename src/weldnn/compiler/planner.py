@@ -20,7 +20,7 @@ from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Launch, Plan, Schedule
 
 RELEASE_AS_SUITS = Schedule.RELEASE_EARLY | Schedule.RELEASE_LATE
-DEFAULT_SCHEDULE = Schedule.OVERLAP | RELEASE_AS_SUITS | Schedule.PREFETCH | Schedule.BACKWARDS | Schedule.KEEP_SHARED
+DEFAULT_SCHEDULE = ~Schedule(0)
 _SHORT = 8 << 20
 """The traffic up to which a launch gains more by overlapping than by the L1 cache."""
 

@@ -88,7 +88,9 @@ class Schedule(enum.IntFlag):
     OVERLAP = 16
     """Start up when released, and not only when the launches before have finished."""
     KEEP_SHARED = 32
-    """Leave the SM's memory all shared, and little for the L1 cache. Launches that divide it otherwise cannot overlap."""
+    """Make all that can be of the SM's memory shared, and little L1 cache. Launches that differ in it cannot overlap."""
+    REHEARSE = 64
+    """Go through the code while waiting for the inputs. Fetching its instructions takes a quarter of a short launch."""
 
 
 class Region(NamedTuple):

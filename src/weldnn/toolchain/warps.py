@@ -124,8 +124,8 @@ class Warp:
         for program in self._programs(programs) if wanted else ():
             program.barriers[barrier].count(1, 0)
 
-    def wait_for(self, barrier: int, parity: int) -> None:
-        self._wait(lambda: self._program.barriers[barrier].phase != parity)
+    def wait_for(self, barrier: int, parity: int, wanted: bool) -> None:
+        self._wait(lambda: not wanted or self._program.barriers[barrier].phase != parity)
 
     def copy(self, to: int, boxes: Boxes, corner: Sequence[int], barrier: int, programs: int) -> None:
         assert to % (8 * boxes.box[-1] * boxes.size) == 0, "a box must start where the swizzle does"
@@ -153,8 +153,9 @@ class Warp:
     def settle(self) -> None:
         self._finish(0)
 
-    def send_sums(self, count: int, to: int, barrier: int, program: int) -> None:
-        self._deliver(self._cluster[program], to, self._settled()[:count].ravel().view(np.uint8), barrier)
+    def send_sums(self, count: int, to: int, barrier: int, program: int, wanted: bool) -> None:
+        if wanted:
+            self._deliver(self._cluster[program], to, self._settled()[:count].ravel().view(np.uint8), barrier)
 
     def add_sums(self, count: int, start: int, element: str) -> None:
         sums = self._numbers(element)[:count]

@@ -27,7 +27,7 @@ from weldnn.toolchain.loader import Loader
 from weldnn.tuning.progress import progress
 from weldnn.tuning.trial import Bench, Candidate, Trial, comparison
 
-FINALISTS = 4
+FINALISTS = 2
 _WITHIN = 1.15
 """A finalist is at most this much slower than the best."""
 _RECORD = "index, specialized, seconds"
@@ -137,7 +137,7 @@ class Tuner:
         base = planner.DEFAULT_SCHEDULE & ~planner.RELEASE_AS_SUITS
         releases = planner.RELEASE_AS_SUITS, Schedule.RELEASE_EARLY, Schedule.RELEASE_LATE, 0
         best = fastest([*(base | release for release in releases), base ^ Schedule.OVERLAP])
-        for flag in Schedule.KEEP_SHARED, Schedule.BACKWARDS, Schedule.PREFETCH:
+        for flag in Schedule.KEEP_SHARED, Schedule.BACKWARDS, Schedule.PREFETCH, Schedule.REHEARSE:
             best = fastest([best ^ flag])
         cache.write("tuning", key, b"%d" % best)
         executable.reschedule(planner.scheduled(plan, best))

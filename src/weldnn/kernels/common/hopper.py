@@ -136,10 +136,10 @@ def arrive(emit: _Emit, barrier: Any, programs: int, wanted: Any) -> None:
 
 
 @_instruction
-def wait_for(emit: _Emit, barrier: Any, parity: Any) -> None:
-    """Until the phase of this parity has ended. For a new barrier, parity 1 has."""
+def wait_for(emit: _Emit, barrier: Any, parity: Any, wanted: Any) -> None:
+    """If wanted, until the phase of this parity has ended. For a new barrier, parity 1 has."""
     trying = "again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again;"
-    emit(f"{{ .reg .pred p; {trying} }}", barrier, parity)
+    emit(f"{{ .reg .pred p; setp.eq.u32 p, $3, 0; @p bra done; {trying} done: }}", barrier, parity, wanted)
 
 
 @_instruction
@@ -221,14 +221,15 @@ def settle(emit: _Emit) -> None:
 
 
 @_instruction
-def send_sums(emit: _Emit, count: int, to: Any, barrier: Any, program: Any) -> None:
-    """Into the memory of a program of the cluster, where their bytes count at the barrier."""
+def send_sums(emit: _Emit, count: int, to: Any, barrier: Any, program: Any, wanted: Any) -> None:
+    """If wanted, into the memory of a program of the cluster, where their bytes count at the barrier."""
     lines = [".reg .b32 to, barrier; mov.u32 to, %laneid; mad.lo.u32 to, to, 16, $1;"]
+    lines.append(".reg .pred p; setp.ne.u32 p, $4, 0;")
     lines.append("mapa.shared::cluster.u32 to, to, $3; mapa.shared::cluster.u32 barrier, $2, $3;")
     for i in range(0, count, 4):
         name, sums = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes", (f"sum{i + j}" for j in range(4))
-        lines.append(f"{name}.v4.b32 [to + {128 * i}], {{{', '.join(sums)}}}, [barrier];")
-    emit("\n".join(["{", *lines, "}"]), to, barrier, program)
+        lines.append(f"@p {name}.v4.b32 [to + {128 * i}], {{{', '.join(sums)}}}, [barrier];")
+    emit("\n".join(["{", *lines, "}"]), to, barrier, program, wanted)
 
 
 @_instruction

@@ -193,9 +193,10 @@ class Chain(Layers):
         deep, columns = self.head.operands[0].depth if self.head else 0, config.spread * config.columns
         weights = (deep * head + columns * (depth + tail)) * size
         results = config.rows * (head + columns * (self.body.out.values + bool(residuals)) + tail)
+        effort = config.rows * (columns * self.body.out.effort + head * (self.head.out.effort if self.head else 0))
         busy = (
             config.rows * weights / 2e6 * COSTS.chain_products,
-            results / 1e3 * COSTS.chain_results,
+            results / 1e3 * COSTS.chain_results + effort / 1e3 * COSTS.chain_effort,
             (weights + config.rows * deep * size) / 1e3 * COSTS.chain_kilobyte,
         )
         steps = config.spread * COSTS.chain_block / (config.stages - 1)

@@ -11,8 +11,8 @@ from weldnn.kernels.conv.wgmma import search as wgmma
 
 Config = ConvConfig | WgmmaConfig
 
-_RANKED, _OTHERS = 8, 2
-"""How many of the estimate's best with specialised warps are timed, and how many of the other kernels' beside them."""
+_RANKED = 7
+"""How many of the estimate's best with specialised warps are timed. All the others together gain about 1%."""
 
 
 def microseconds(problem: Extents, config: Config, target: Target) -> float:
@@ -41,13 +41,13 @@ def usual(problem: Extents, target: Target) -> list[Config]:
 
 
 def candidates(problem: Extents, target: Target) -> list[Config]:
-    others: list[Config] = [*search.candidates(problem, target)]
-    if not wgmma.suits(problem, target):
-        return others
+    if not isinstance(first := untuned(problem, target), WgmmaConfig):
+        return [*search.candidates(problem, target)]
     times = {config: wgmma.microseconds(problem, config, target) for config in wgmma.configs(problem, target)}
     ranked = sorted(times, key=lambda config: (times[config], config))
     # The estimate errs alike for tiles that are alike, so each shape first has its best.
     shapes = {(one.rows, one.teams, one.columns): one for one in reversed(ranked[: 4 * _RANKED])}
     varied = sorted(shapes.values(), key=times.__getitem__)
     best = list(dict.fromkeys([*ranked[:3], *varied, *ranked]))[:_RANKED]
-    return list(dict.fromkeys([untuned(problem, target), *best, *others[: 1 + _OTHERS if best else None]]))
+    shallow = sum(problem.depths) * problem.element.size <= 256  # There, pointers start up faster.
+    return list(dict.fromkeys([first, *best, *search.with_pointers(problem, target)[: 2 * shallow]]))

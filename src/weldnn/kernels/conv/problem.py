@@ -125,6 +125,8 @@ class WgmmaConfig(NamedTuple):
     """The programs that an SM must have registers for."""
     programs: int = 0
     """If given, so many programs, or pairs, loop over all the tiles."""
+    claimed: int = 0
+    """Bytes of shared memory that it takes at least, so that no SM gets two programs while another has none."""
 
     @property
     def rows(self) -> int:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from weldnn.graph.elements import FP32, Element
 from weldnn.kernels.common.call import Target, cdiv, power_of_two
@@ -279,14 +279,18 @@ def usual(problem: Extents, target: Target) -> list[ConvConfig]:
     return whole + [c._replace(split_k=2) for c in whole if c.rows * c.columns <= 4096 and _steps(problem, c) >= 16]
 
 
-def candidates(problem: Extents, target: Target) -> list[ConvConfig]:
-    def ranked(configs: Sequence[ConvConfig]) -> list[ConvConfig]:
-        return sorted(set(configs), key=lambda config: (microseconds(problem, config, target), config))
+def _ranked(problem: Extents, target: Target, configs: Iterable[ConvConfig]) -> list[ConvConfig]:
+    return sorted(set(configs), key=lambda config: (microseconds(problem, config, target), config))
 
-    pointers = ranked(list(_pointer_configs(problem, target, _TILES)))
-    boxes = list(_tma_configs(problem, target))
+
+def with_pointers(problem: Extents, target: Target) -> list[ConvConfig]:
+    return _ranked(problem, target, _pointer_configs(problem, target, _TILES))
+
+
+def candidates(problem: Extents, target: Target) -> list[ConvConfig]:
+    pointers, boxes = with_pointers(problem, target), list(_tma_configs(problem, target))
     boxes += [looped for config in boxes for looped in _persistent_configs(problem, config, target)]
-    best = ranked(pointers + boxes)[:RANKED]
+    best = _ranked(problem, target, pointers + boxes)[:RANKED]
     variants = [config._replace(early=not config.early) for config in [c for c in best if not c.persistent][:2]]
     variants += [c._replace(swap_ab=True) for c in pointers[:4] if (c.rows, c.columns, c.split_k) == (128, 64, 1)][:1]
     if _overlaps(problem):

@@ -176,7 +176,7 @@ def conv_stem(
         inputs = _fetch_input(
             before, down, across, following, warp, index + tl.num_programs(0) < tiles, CHANNELS, WINDOW
         )
-        hopper.wait_for(barrier, 0)
+        hopper.wait_for(barrier, 0, True)
         row = warp * 16 + hopper.places(16, 0, RUN, 4) & 63
         for block in range(down.tile * across.tile // 64):
             top, left = block // (across.tile // 8) * 8, block % (across.tile // 8) * 8
@@ -275,11 +275,12 @@ class Stem(Layers):
             if across.box > 128 or (loads := cdiv(down.box, 128 // across.box)) > _MOST_LOADS:
                 continue
             shared = self._shared(FusedConfig(rows, columns, 4, 1)) + 1024
-            if together := min(512 // (columns // 2 + 4 * loads + 48), 5, (target.shared_memory + 1024) // shared):
+            most = min(512 // (columns // 2 + 4 * loads + 48), 5, (target.shared_memory + 1024) // shared)
+            for together in {most, min(most, 2)} - {0}:
                 yield FusedConfig(rows, columns, 4, together, min(count, together * target.sms))
 
     def usual(self, target: Target) -> Sequence[FusedConfig]:
-        return self.configs(target)
+        return self.configs(target)[:3]
 
     def grid(self, config: FusedConfig) -> Shape:
         return (config.spread,)

@@ -39,7 +39,9 @@ class Pointwise(Task[Tile]):
     out: Epilogue
 
     def configs(self, target: Target) -> Sequence[Tile]:
-        return tiles(self.out.frame.height, self.out.width, target, 32 if transposes(self.out) else 4096)
+        found = tiles(self.out.frame.height, self.out.width, target, 32 if transposes(self.out) else 4096)
+        is_large = self.out.frame.height * self.out.width > 16384 * target.sms
+        return found[::-1] if is_large and self.out.by_column > 2 else found  # A thread's rows share those operands.
 
     def call(self, config: Tile) -> Call:
         return tiled(pointwise, self.out, config)

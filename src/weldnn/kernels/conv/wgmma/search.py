@@ -32,6 +32,8 @@ _UNTUNED = (
 """Each with the least and most results that it is weighed for, in tiles of 64 by 64 for each SM."""
 _MOST_SUMS = {1: 128, 2: 128, 3: 96}
 """For a thread, by the warpgroups that compute."""
+_LONG_PRODUCTS, _LONG_TRAFFIC = 32e6, 16e6
+"""From so many products of a program, each times its bytes, or bytes of a launch, that takes 5 microseconds."""
 _MOST_STAGES, _MOST_SHARED_TAPS = 16, 25
 
 
@@ -146,8 +148,15 @@ def _forms(
     if tuned and columns % 64 == 0 and steps >= 4 and 2 * tiles > target.sms and sums >= 64:
         forms.append(config._replace(paired=True))
     for form in forms:
-        # In half the memory, a launch can start beside the one before. Only tuning tells if more stages gain more.
-        for share in (2, 1) if tiles <= target.sms and form.together == 1 else (form.together,):
+        # A short launch gains by starting beside the one before, in half the memory. A long one would double up.
+        work = rows * columns * sum(problem.depths) * problem.element.size * cdiv(tiles, target.sms) / form.split_k
+        if form.together > 1:
+            shares = [form.together]
+        elif work > _LONG_PRODUCTS or problem.traffic > _LONG_TRAFFIC:
+            shares, form = [1], form._replace(claimed=target.shared_memory // 2 + 1024)
+        else:
+            shares = [2, 1]
+        for share in shares:
             if staged := _staged(problem, form, target, (target.shared_memory + 1024) // share - 1024):
                 yield staged
                 if staged.resident and staged.stages >= min(steps, 4):
@@ -192,7 +201,7 @@ def microseconds(problem: Extents, config: WgmmaConfig, target: Target) -> float
     in_flight = min(config.stages - 0.5, math.inf if config.resident else (config.filter_stages - 1) / taps)
     waiting = max(0, steps - in_flight * (each == 1)) / in_flight * COSTS.wgmma_latency
     stepping = steps * (COSTS.wgmma_step + taps * (not config.resident) * COSTS.wgmma_filter_step)
-    together = config.together if config.programs else 2 if each > 1 and 2 * memory.size < target.shared_memory else 1
+    together = config.together if config.programs else 2 if each > 1 and 2 * max(memory.size, config.claimed) < target.shared_memory else 1
     main = _slowest(
         products * config.columns * COSTS.wgmma_products, in_shared, loading, waiting / together, stepping / together
     )
@@ -207,7 +216,7 @@ def microseconds(problem: Extents, config: WgmmaConfig, target: Target) -> float
     turn = _slowest(main, storing, (main + max(alone, storing)) / (config.teams * together))
 
     once = COSTS.wgmma_launch + COSTS.wgmma_first_box * memory.box / 1e3
-    is_crowded = 2 * memory.size > target.shared_memory or config.together > 1 or config.groups * config.teams > 2
+    is_crowded = 2 * max(memory.size, config.claimed) > target.shared_memory or config.together > 1 or config.groups * config.teams > 2
     crowding = min(1, 2 * tiles / target.sms) ** 4 if is_crowded else 0
     once += crowding * COSTS.wgmma_crowded + (filters - streamed) * per_kilobyte * (
         crowding * COSTS.wgmma_exposed + COSTS.wgmma_hidden
