@@ -253,8 +253,3 @@ def test_fp8_needs_a_gpu_that_has_it(stand_in, monkeypatch):
     monkeypatch.setattr(Gpu.get(0), "arch", 86)
     with pytest.raises(weldnn.DeviceError, match=r"has no fp8: that needs compute capability 8\.9, and it has 8\.6"):
         load(classifier(), precision="fp8", device="cuda")
-
-
-def test_fp8_on_a_gpu_warns_that_it_is_unconfirmed(stand_in):
-    with pytest.warns(RuntimeWarning, match="No GPU has confirmed that fp8"):
-        load(classifier(), precision="fp8", device="cuda").close()

@@ -5,6 +5,8 @@ import functools
 from dataclasses import replace
 
 from weldnn.graph.elements import ELEMENTS
+from weldnn.kernels.conv import stem
+from weldnn.kernels.conv.wgmma import search as wgmma
 from weldnn.kernels.elementwise import compare, pointwise
 from weldnn.plan.kernel import Binary, Group, Variable
 from weldnn.plan.plan import Launch
@@ -25,6 +27,8 @@ def redirect(patch, compile_kernel, add_edges, jpeg_library):
         patch.setattr(build, name, functools.partial(contextlib.nullcontext, compile_kernel))
     # Each program takes the interpreter milliseconds, so large tensors and the tuner's comparisons get fewer.
     patch.setattr(pointwise, "tiles", functools.partial(_tiles, pointwise.tiles))
+    for module in stem, wgmma:  # These take each warp as long. A test may put them back.
+        patch.setattr(module, "suits", lambda *_: False)
     for module in compare, trial:
         patch.setattr(module, "PROGRAMS", 2)
 

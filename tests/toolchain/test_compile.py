@@ -21,7 +21,7 @@ from weldnn.compiler.assemble import Assembly, Choice
 from weldnn.graph.elements import FP16
 from weldnn.graph.ops.preprocessing import COLUMNS, ReadPictures
 from weldnn.kernels.common.call import Target
-from weldnn.kernels.conv.problem import ConvConfig
+from weldnn.kernels.conv.problem import ConvConfig, WgmmaConfig
 from weldnn.plan.cards import CARDS
 from weldnn.toolchain import triton_internals
 from weldnn.tuning import trial
@@ -59,6 +59,12 @@ SAMPLES = {
     "conv int8": ("conv", eight_bits, "fp16", TILE._replace(depth=64)),
     "conv_tma int8": ("conv_tma", eight_bits, "fp16", TILE._replace(depth=64, box=(1, 8, 8))),
     "conv fp8": ("conv", lambda t: eight_bits(t, FP8), "fp16", TILE._replace(depth=64)),
+    "wgmma": ("conv_wgmma", conv, "fp16", None),
+    "wgmma in turns": ("conv_wgmma", conv, "tf32", WgmmaConfig((1, 4, 28), 2, 64, 32, 2, 1, 2, 2, 6, paired=True)),
+    "wgmma int8": ("conv_wgmma", eight_bits, "fp16", WgmmaConfig((1, 8, 8), 1, 64, 64, 1, 1, 1, 2, 6, True, 2)),
+    "wgmma fp8": ("conv_wgmma", lambda t: eight_bits(t, FP8), "fp16", None),
+    "fused wgmma stem": ("conv_stem", fused.stem_of_bytes, "bf16", None),
+    "fused wgmma stem int8": ("conv_stem", fused.eight_bit_stem, "fp16", None),
     "fused chain": ("chain", fused.bottleneck, "fp16", None),
     "fused chain int8": ("chain", fused.eight_bit_bottleneck, "fp16", None),
     "fused chain fp8": ("chain", fused.fp8_between_blocks, "fp16", None),
@@ -123,13 +129,12 @@ def products(code):
     return re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", code)
 
 
-def oldest_for(sample):
-    return 90 if "tma" in sample else 89 if "fp8" in sample else 80 if "fused" in sample else 0
+def is_for(sample, arch):
+    oldest = 90 if "tma" in sample else 89 if "fp8" in sample else 80 if "fused" in sample else 0
+    return arch == 90 if "wgmma" in sample else arch >= oldest
 
 
-@pytest.mark.parametrize(
-    ("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if arch >= oldest_for(s)]
-)
+@pytest.mark.parametrize(("sample", "arch"), [(s, arch) for s in SAMPLES for arch in SHARED_MEMORY if is_for(s, arch)])
 def test_it_compiles_without_float_atomics(sample, arch):
     code = ptx(sample, arch)
     assert f".target sm_{arch}" in code
@@ -179,6 +184,13 @@ def test_an_aligned_convolution_copies_16_bytes_at_a_time(arch):
 def test_tiles_are_loaded_by_tma(arch):
     code = ptx("conv_tma", arch)
     assert "cp.async.bulk.tensor.4d" in code and products(code)
+
+
+@pytest.mark.parametrize("sample", [sample for sample in SAMPLES if "wgmma" in sample])
+def test_specialised_warps_store_whole_runs_and_have_their_tensor_maps(sample):
+    code = ptx(sample, 90)
+    assert re.search(r"st\.global\.v[24]\.b32", code) and not re.search(r"st\.global\.b(8|16)", code)
+    assert code.count("cvta.param") >= code.count(".param .align 64 .b8") > 0
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)

@@ -145,7 +145,7 @@ def _pooled(run: _Run, conv: ConvProblem, pool: Pooling) -> Iterator[Task[Any]]:
 
 
 def _handing(run: _Run, first: Epilogue, conv: ConvProblem) -> tuple[Epilogue, int] | None:
-    """Pointwise work that passes a convolution its pixels and stores nothing, and the pitch that they would have had."""
+    """Pointwise work that passes a convolution its pixels, and the pitch that they would have been stored at."""
     (operand, *others), ((register, y), *more) = conv.operands, first.outputs
     if others or more or first.slices or conv.groups > 1 or y.storage != operand.x.storage or not run.is_private(y):
         return None
@@ -166,9 +166,8 @@ def _stem(run: _Run, first: Epilogue | None, conv: ConvProblem, pool: Pooling | 
     if x.layout.modes(channels_last(4)) != coalesce([Mode(math.prod(x.shape), 1)]):
         return
     if not first:
-        pixels = replace(
-            x, layout=Layout.dense((math.prod(x.shape) // 4, 4))._replace(offset=x.layout.offset), padded_to=0
-        )
+        layout = Layout.dense((math.prod(x.shape) // 4, 4))._replace(offset=x.layout.offset)
+        pixels = replace(x, layout=layout, padded_to=0)
         before = Epilogue(Frame.of(pixels.shape, (0, 1)), 1, (pixels,), (), (), passes=(1, x.element))
     elif (handed := _handing(run, first, conv)) and handed[1] == 4:
         before = handed[0]
@@ -176,10 +175,8 @@ def _stem(run: _Run, first: Epilogue | None, conv: ConvProblem, pool: Pooling | 
         return
     if not pool:
         yield stem.Stem(before, conv, conv.out)
-    elif stem.pools(conv, pool.op.window, pool.out, stored := pool.x.element.name) and (
-        inner := _before_pooling(run, conv, pool)
-    ):
-        yield stem.Stem(before, inner, pool.out, pool.op.window, stored)
+    elif stem.pools(conv, pool.op.window, pool.out, pool.x.element) and (inner := _before_pooling(run, conv, pool)):
+        yield stem.Stem(before, inner, pool.out, pool.op.window, pool.x.element.name)
 
 
 def _in_the_load(run: _Run, first: Epilogue, conv: ConvProblem) -> Iterator[Task[Any]]:
@@ -188,7 +185,9 @@ def _in_the_load(run: _Run, first: Epilogue, conv: ConvProblem) -> Iterator[Task
         return
     (before, pitch), operand = handed, conv.operands[0]
     by_rows = operand.pixel_pitch == pitch and operand.x.shape[1] == before.frame.width
-    if (by_rows and not transposes(replace(first, frame=before.frame))) or (pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16):
+    if (by_rows and not transposes(replace(first, frame=before.frame))) or (
+        pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16
+    ):
         yield Convolution(replace(conv, before=before))
 
 

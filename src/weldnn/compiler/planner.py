@@ -20,7 +20,7 @@ from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Launch, Plan, Schedule
 
 RELEASE_AS_SUITS = Schedule.RELEASE_EARLY | Schedule.RELEASE_LATE
-DEFAULT_SCHEDULE = ~Schedule(0)
+DEFAULT_SCHEDULE = Schedule.OVERLAP | RELEASE_AS_SUITS | Schedule.PREFETCH | Schedule.BACKWARDS | Schedule.KEEP_SHARED
 _SHORT = 8 << 20
 """The traffic up to which a launch gains more by overlapping than by the L1 cache."""
 
@@ -80,8 +80,9 @@ def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
 def scheduled(plan: Plan, schedule: int) -> Plan:
     """The plan with these flags on the launches that they suit.
 
-    With `BACKWARDS`, each goes against its latest producer. `KEEP_SHARED` is for short launches, in a plan that has some
-    that size their own shared memory. Those load their weights ahead, so with both releases they are released early.
+    With `BACKWARDS`, each goes against its latest producer. `KEEP_SHARED` is for short launches, in a plan that has
+    some that size their own shared memory. Those load their weights ahead, so with both releases they are released
+    early.
     """
     launches: list[Launch] = []
     backwards, keep, early, late = map(int, (Schedule.BACKWARDS, Schedule.KEEP_SHARED, *RELEASE_AS_SUITS))

@@ -1,6 +1,5 @@
 """The `cuda` device."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,14 +10,11 @@ from weldnn.devices.base import isolating
 from weldnn.errors import DeviceError
 from weldnn.graph.core import Graph
 from weldnn.graph.options import Options
-from weldnn.kernels.conv.implicit_gemm import Convolution
 from weldnn.runtime.executable import Executable
 from weldnn.runtime.gpu import Gpu
 from weldnn.runtime.workspace import Workspace
 from weldnn.toolchain.loader import Loader
 from weldnn.toolchain.triton_internals import TooLarge
-
-_FP8_UNCONFIRMED = "No GPU has confirmed that fp8 avoids a known fault of the assembler. Compare with device='cpu'"
 
 
 class CudaDevice:
@@ -31,10 +27,6 @@ class CudaDevice:
     def prepare(self, graph: Graph, tune: bool) -> Executable:
         target = self.loader.target
         lowered = planner.lower(graph, self.options, target)
-        if any(
-            isinstance(work.task, Convolution) and work.task.problem.element.name == "fp8" for work in lowered.apart
-        ):
-            warnings.warn(_FP8_UNCONFIRMED, RuntimeWarning, stacklevel=2)
         with self.loader.gpu:
             is_another_size, self._has_planned = self._has_planned, True
             if not tune:

@@ -48,7 +48,7 @@ class Descriptor:
     steps: tuple[int, ...] = ()
     """If given, a box takes every so many elements along each axis."""
     box: tuple[int, ...] = ()
-    """If the kernel leaves it to the launch. It is then swizzled by its rows, and passed without its shape and strides."""
+    """If the kernel leaves it to the launch. It is swizzled by its rows, and passed without the shape and strides."""
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,7 @@ class Schedule(enum.IntFlag):
     OVERLAP = 16
     """Start up when released, and not only when the launches before have finished."""
     KEEP_SHARED = 32
-    """Make all that can be of the SM's memory shared, and little L1 cache. Launches that differ in it cannot overlap."""
-    REHEARSE = 64
-    """Go through the code while waiting for the inputs. Fetching its instructions takes a quarter of a short launch."""
+    """Make the most of the SM's memory shared, and the least L1 cache. Launches that differ in that cannot overlap."""
 
 
 class Region(NamedTuple):

@@ -174,7 +174,7 @@ def _gluon_source() -> type:
 
 
 def _for_all_warps(ptx: str, kernel: Kernel) -> str:
-    """One warp's program as that of all the kernel's, with what it claims. Its tensor maps were compiled as pointers."""
+    """One warp's program as that of all the kernel's, with what it claims. Its tensor maps were pointers."""
     (registers,) = re.findall(rf"{hopper.CLAIM} (\d+)", ptx)
     ptx = ptx.replace("%tid.x", "%laneid").replace(hopper.THREAD, "%tid.x")
     ptx = ptx.replace(".reqntid 32", f".reqntid {32 * kernel.warps}\n.maxnreg {registers}")
@@ -305,7 +305,7 @@ def interpret(launch: Launch, values: Sequence[Any]) -> None:
             return _constant(kernel, parameter)
         value = next(remaining)
         if found := re.fullmatch(r"tensormap<(\w+)>", parameter.type):
-            return warps.Boxes(*value, tl.str_to_ty(found[1], None).primitive_bitwidth // 8)
+            return warps.Boxes._make((*value, tl.str_to_ty(found[1], None).primitive_bitwidth // 8))
         if found := re.fullmatch(r"tensordesc<(\w+)\[(.*)\]>", parameter.type):
             address, shape, strides, steps, _ = value
             descriptor = interpreter.interpreter_semantic.make_tensor_descriptor(
@@ -356,5 +356,5 @@ def _interpret_warps(program: Callable[[], None], launch: Launch) -> None:
 
     running: list[warps.Warp] = []
     names = [name for name in vars(warps.Warp) if not name.startswith("_")]
-    with mock.patch.multiple(hopper, **{name: functools.partial(carry_out, name) for name in names}):
+    with mock.patch.dict(vars(hopper), {name: functools.partial(carry_out, name) for name in names}):
         warps.run(program, launch, enter)

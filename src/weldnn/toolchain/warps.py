@@ -1,8 +1,8 @@
 """What the instructions of `kernels/common/hopper.py` do, for interpreting a kernel whose warps take roles.
 
-A cluster's warps run in turn, each until it must wait, so a wait that nothing ends is an error. Copies land at once, and
-products are worked out as late as they may be, so a stage that is freed too early gives a wrong result. Shared memory
-starts as NaN, and is not swizzled.
+A cluster's warps run in turn, each until it must wait, so a wait that nothing ends is an error. Copies land at once,
+and products are worked out as late as they may be, so a stage that is freed too early gives a wrong result. Shared
+memory starts as NaN, and is not swizzled.
 """
 
 import ctypes
@@ -40,7 +40,8 @@ class Boxes(NamedTuple):
         for place, n in zip(places, self.shape, strict=True):
             inside &= (place >= 0) & (place < n)
         count = 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        memory = np.frombuffer((ctypes.c_char * (count * self.size)).from_address(self.address), f"u{self.size}")
+        memory = np.ctypeslib.as_array((ctypes.c_uint8 * (count * self.size)).from_address(self.address))
+        memory = memory.view(f"u{self.size}")
         offsets = sum(place * stride for place, stride in zip(places, self.strides, strict=True))
         return (memory[offsets * inside] * inside).ravel().view(np.uint8)
 
@@ -124,8 +125,8 @@ class Warp:
         for program in self._programs(programs) if wanted else ():
             program.barriers[barrier].count(1, 0)
 
-    def wait_for(self, barrier: int, parity: int, wanted: bool) -> None:
-        self._wait(lambda: not wanted or self._program.barriers[barrier].phase != parity)
+    def wait_for(self, barrier: int, parity: int) -> None:
+        self._wait(lambda: self._program.barriers[barrier].phase != parity)
 
     def copy(self, to: int, boxes: Boxes, corner: Sequence[int], barrier: int, programs: int) -> None:
         assert to % (8 * boxes.box[-1] * boxes.size) == 0, "a box must start where the swizzle does"
@@ -153,9 +154,8 @@ class Warp:
     def settle(self) -> None:
         self._finish(0)
 
-    def send_sums(self, count: int, to: int, barrier: int, program: int, wanted: bool) -> None:
-        if wanted:
-            self._deliver(self._cluster[program], to, self._settled()[:count].ravel().view(np.uint8), barrier)
+    def send_sums(self, count: int, to: int, barrier: int, program: int) -> None:
+        self._deliver(self._cluster[program], to, self._settled()[:count].ravel().view(np.uint8), barrier)
 
     def add_sums(self, count: int, start: int, element: str) -> None:
         sums = self._numbers(element)[:count]

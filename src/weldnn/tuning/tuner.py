@@ -137,7 +137,7 @@ class Tuner:
         base = planner.DEFAULT_SCHEDULE & ~planner.RELEASE_AS_SUITS
         releases = planner.RELEASE_AS_SUITS, Schedule.RELEASE_EARLY, Schedule.RELEASE_LATE, 0
         best = fastest([*(base | release for release in releases), base ^ Schedule.OVERLAP])
-        for flag in Schedule.KEEP_SHARED, Schedule.BACKWARDS, Schedule.PREFETCH, Schedule.REHEARSE:
+        for flag in Schedule.KEEP_SHARED, Schedule.BACKWARDS, Schedule.PREFETCH:
             best = fastest([best ^ flag])
         cache.write("tuning", key, b"%d" % best)
         executable.reschedule(planner.scheduled(plan, best))

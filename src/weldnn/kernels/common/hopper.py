@@ -1,9 +1,9 @@
 """The instructions of compute capability 9.0 that Triton keeps to itself: barriers, TMA, wgmma and clusters.
 
-A kernel that uses them is written in Gluon as the program of one warp, and starts with `claim`. Its warps take different
-roles, so it may use nothing for which Triton would need shared memory or a barrier. Addresses in shared memory are
-plain integers. The sums of its products are registers that only these functions name, so that no compiler moves them
-while a product is in flight.
+A kernel that uses them is written in Gluon as the program of one warp, and starts with `claim`. Its warps take
+different roles, so it may use nothing for which Triton would need shared memory or a barrier. Addresses in shared
+memory are plain integers. The sums of its products are registers that only these functions name, so that no compiler
+moves them while a product is in flight.
 """
 
 import functools
@@ -102,7 +102,7 @@ def trade_registers(emit: _Emit, count: int, more: bool) -> None:
 
 @_instruction
 def prepare(emit: _Emit, start: Any, pairs: Any, first: int, second: int) -> None:
-    """Up to 32 pairs of barriers. A phase of each ends after so many arrivals, once the bytes that it expects have come."""
+    """Up to 32 pairs of barriers. A phase ends after so many arrivals, once the bytes that it expects have come."""
     lines = ".reg .pred p; .reg .b32 at; mov.u32 at, %laneid; setp.lt.u32 p, at, $2; mad.lo.u32 at, at, 16, $1;"
     name = "@p mbarrier.init.shared::cta.b64"
     emit(f"{{ {lines} {name} [at], {first}; {name} [at + 8], {second}; }}", start, pairs)
@@ -136,10 +136,10 @@ def arrive(emit: _Emit, barrier: Any, programs: int, wanted: Any) -> None:
 
 
 @_instruction
-def wait_for(emit: _Emit, barrier: Any, parity: Any, wanted: Any) -> None:
-    """If wanted, until the phase of this parity has ended. For a new barrier, parity 1 has."""
+def wait_for(emit: _Emit, barrier: Any, parity: Any) -> None:
+    """Until the phase of this parity has ended. For a new barrier, parity 1 has."""
     trying = "again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again;"
-    emit(f"{{ .reg .pred p; setp.eq.u32 p, $3, 0; @p bra done; {trying} done: }}", barrier, parity, wanted)
+    emit(f"{{ .reg .pred p; {trying} }}", barrier, parity)
 
 
 @_instruction
@@ -198,7 +198,8 @@ def _swizzled(offset: int, depth: int) -> tuple[int, int]:
 def _product(first: int, columns: int, a: tuple[int, int], b: tuple[int, int], element: str) -> str:
     (name, plain), sums = _PRODUCTS[element], ", ".join(f"sum{first + i}" for i in range(columns // 2))
     return (
-        f"add.u32 low, a, {a[0]}; mov.b64 left, {{low, {a[1]}}}; add.u32 low, b, {b[0]}; mov.b64 right, {{low, {b[1]}}};"
+        f"add.u32 low, a, {a[0]}; mov.b64 left, {{low, {a[1]}}};"
+        f" add.u32 low, b, {b[0]}; mov.b64 right, {{low, {b[1]}}};"
         f" wgmma.mma_async.sync.aligned.m64n{columns}{name} {{{sums}}}, left, right, 1{plain};"
     )
 
@@ -221,15 +222,14 @@ def settle(emit: _Emit) -> None:
 
 
 @_instruction
-def send_sums(emit: _Emit, count: int, to: Any, barrier: Any, program: Any, wanted: Any) -> None:
-    """If wanted, into the memory of a program of the cluster, where their bytes count at the barrier."""
+def send_sums(emit: _Emit, count: int, to: Any, barrier: Any, program: Any) -> None:
+    """Into the memory of a program of the cluster, where their bytes count at the barrier."""
     lines = [".reg .b32 to, barrier; mov.u32 to, %laneid; mad.lo.u32 to, to, 16, $1;"]
-    lines.append(".reg .pred p; setp.ne.u32 p, $4, 0;")
     lines.append("mapa.shared::cluster.u32 to, to, $3; mapa.shared::cluster.u32 barrier, $2, $3;")
     for i in range(0, count, 4):
         name, sums = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes", (f"sum{i + j}" for j in range(4))
-        lines.append(f"@p {name}.v4.b32 [to + {128 * i}], {{{', '.join(sums)}}}, [barrier];")
-    emit("\n".join(["{", *lines, "}"]), to, barrier, program, wanted)
+        lines.append(f"{name}.v4.b32 [to + {128 * i}], {{{', '.join(sums)}}}, [barrier];")
+    emit("\n".join(["{", *lines, "}"]), to, barrier, program)
 
 
 @_instruction
@@ -256,8 +256,8 @@ def _layout(run: int, across: int = 4) -> gl.BlockedLayout:
 def sums_of(emit: _Emit, first: int, blocks: int, columns: int, run: int, element: str) -> tl.tensor:
     """A warp's 16 rows of each block, by the columns that `2 * run` sums of a thread hold, from the sum `first` on.
 
-    A thread has two of every eight columns. They are given side by side, so filters must be put in the order that undoes
-    that: the pair `j` of a thread `t`'s run, which is filter `run * t + 2 * j`, in row `8 * j + 2 * t`.
+    A thread has two of every eight columns. They are given side by side, so filters must be put in the order that
+    undoes that: the pair `j` of a thread `t`'s run, which is filter `run * t + 2 * j`, in row `8 * j + 2 * t`.
     """
     text = " ".join(f"mov.b32 ${place}, sum{i};" for place, i in enumerate(held_sums(first, blocks, columns, run)))
     like = emit.semantic.full([16 * blocks, 4 * run], 0, tl.int32, _layout(run))

@@ -10,7 +10,6 @@ from weldnn.plan.plan import Schedule
 BACKWARDS = tl.constexpr(int(Schedule.BACKWARDS))
 RELEASE_EARLY = tl.constexpr(int(Schedule.RELEASE_EARLY))
 RELEASE_LATE = tl.constexpr(int(Schedule.RELEASE_LATE))
-REHEARSE = tl.constexpr(int(Schedule.REHEARSE))
 PREFETCH = tl.constexpr(int(Schedule.PREFETCH))
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -96,24 +97,20 @@ class Tensor:
 
 def tensors_in(thing: object) -> list[Tensor]:
     """Those that a task holds, at any depth of its dataclasses and tuples."""
-    found, pending = [], [thing]
+    found, pending = [], list[Any]([thing])
     while pending:
         if (kind := type(one := pending.pop())) is Tensor:
             found.append(one)
         elif kind is tuple:
-            pending += one  # type: ignore[arg-type]
-        elif _may_hold_tensors(kind):
+            pending += one
+        elif _is_of_kernels(kind):  # type: ignore[arg-type]
             pending += one if isinstance(one, tuple) else vars(one).values()
-    return found  # type: ignore[return-value]
+    return found
 
 
 @functools.cache
-def _may_hold_tensors(kind: type) -> bool:
-    return (
-        kind.__module__.startswith("weldnn.kernels")
-        and (is_dataclass(kind) or issubclass(kind, tuple))
-        and kind.__name__ != "Frame"
-    )
+def _is_of_kernels(kind: type) -> bool:
+    return kind.__module__.startswith("weldnn.kernels")
 
 
 def traffic_of(thing: object) -> int:

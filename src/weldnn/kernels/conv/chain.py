@@ -199,8 +199,10 @@ class Chain(Layers):
             results / 1e3 * COSTS.chain_results + effort / 1e3 * COSTS.chain_effort,
             (weights + config.rows * deep * size) / 1e3 * COSTS.chain_kilobyte,
         )
+        is_ragged = depth != sum(x.channels for x in self.body.operands)
         steps = config.spread * COSTS.chain_block / (config.stages - 1)
         steps += cdiv(deep * size, _HEAD_DEPTH) * COSTS.chain_step / max(config.stages - 1, 2)
+        steps += is_ragged * config.spread * (64 / config.rows) ** 2 * COSTS.chain_ragged_block
         return busy, COSTS.chain_wave + steps + results / (32 * config.warps) * COSTS.chain_in_a_thread
 
     def call(self, config: FusedConfig) -> Call:

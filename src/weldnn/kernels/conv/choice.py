@@ -1,6 +1,5 @@
 """A convolution's choice among its kernels."""
 
-import functools
 import math
 
 from weldnn.kernels.common.call import Target
@@ -21,16 +20,13 @@ def microseconds(problem: Extents, config: Config, target: Target) -> float:
     return search.microseconds(problem, config, target)
 
 
-@functools.lru_cache(maxsize=1024)
 def untuned(problem: Extents, target: Target) -> Config:
-    configs = wgmma.untuned_configs(problem, target) if wgmma.suits(problem, target) else ()
-    best = min(configs, key=lambda config: wgmma.microseconds(problem, config, target), default=None)
-    return best or search.untuned(problem, target)
+    return (wgmma.suits(problem, target) and wgmma.untuned(problem, target)) or search.untuned(problem, target)
 
 
 def usual(problem: Extents, target: Target) -> list[Config]:
     """With specialised warps, the choices for a fifth to five times the pixels."""
-    if not wgmma.suits(problem, target):
+    if not isinstance(untuned(problem, target), WgmmaConfig):
         return [*search.usual(problem, target)]
     found = []
     for factor in 2, 0.5, 3.3, 0.3, 5, 0.2:

@@ -37,5 +37,6 @@ class Extents(NamedTuple):
         windows, channels, depths = zip(*[(x.window, x.channels, x.depth) for x in problem.operands], strict=True)
         traffic = sum([x.nbytes for x in out.tensors] + [x.x.nbytes + x.w.nbytes for x in problem.operands])
         common = problem.pixels, problem.width, problem.groups, problem.element
+        of_operands = windows, channels, depths
         of_epilogue = out.residuals, out.scatters, out.values, out.by_column, out.effort
-        return cls(*common, windows, channels, depths, *of_epilogue, traffic, bool(problem.before), sizes)
+        return cls._make((*common, *of_operands, *of_epilogue, traffic, bool(problem.before), sizes))

@@ -1,7 +1,7 @@
 """A network's first convolution with its input's conversion and its max pooling, for compute capability 9.0.
 
-A program writes a tile's input into shared memory, as pairs of pixels of four channels. Eight neighbouring pairs are then
-eight rows of a product as they lie, and every tap is the same rows further on, so no window is ever put together.
+A program writes a tile's input into shared memory, as pairs of pixels of four channels. Eight neighbouring pairs are
+then eight rows of a product as they lie, and every tap is the same rows further on, so no window is ever put together.
 """
 
 import math
@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 
+from weldnn.graph.elements import Element
 from weldnn.graph.types import Shape
 from weldnn.graph.window import Window
 from weldnn.kernels.common import hopper, scalar
@@ -176,7 +177,7 @@ def conv_stem(
         inputs = _fetch_input(
             before, down, across, following, warp, index + tl.num_programs(0) < tiles, CHANNELS, WINDOW
         )
-        hopper.wait_for(barrier, 0, True)
+        hopper.wait_for(barrier, 0)
         row = warp * 16 + hopper.places(16, 0, RUN, 4) & 63
         for block in range(down.tile * across.tile // 64):
             top, left = block // (across.tile // 8) * 8, block % (across.tile // 8) * 8
@@ -216,10 +217,10 @@ def suits(conv: ConvProblem, target: Target) -> bool:
     return plain and small and operand.channels == 8 and conv.width <= 128 and operand.w.storage.kind == "constant"
 
 
-def pools(conv: ConvProblem, pool: Window, out: Epilogue, stored: str) -> bool:
+def pools(conv: ConvProblem, pool: Window, out: Epilogue, stored: Element) -> bool:
     halves = pool.size in ((2, 2), (3, 3)) and pool.strides == (2, 2) and pool.dilations == (1, 1)
     whole = conv.filters == out.width in (32, 64) and not conv.out.frame.split
-    return halves and whole and stored in ("fp16", "i8", "fp8")
+    return halves and whole and stored.name in ("fp16", "i8", "fp8")
 
 
 @dataclass(frozen=True)
@@ -238,21 +239,26 @@ class Stem(Layers):
     def _bytes(self) -> int:
         return traffic_of((self.before, self.out))
 
-    def _sides(self, rows: int) -> list[Side]:
-        operand, sides = self.conv.operands[0], []
-        window, results = operand.window, operand.window.output(operand.x.shape[2:])
-        for axis, tile in enumerate((16 if rows == 256 else 8, 8 if rows == 64 else 16)):
-            pixels = 1 + axis  # In a pair.
-            box = (tile - 1) * window.strides[axis] + window.size[axis]
-            sizes = operand.x.shape[2 + axis] * pixels, window.pads[axis][0] * pixels, results[axis]
-            kept, pooled = (
-                ((tile - self.pool.size[0]) // 2 + 1, self.out.frame.shape[2 + axis])
-                if self.pool
-                else (tile, results[axis])
-            )
-            fixed = window.strides[axis] * pixels, box * pixels, tile, kept, self.pool.pads[axis][0] if self.pool else 0
-            sides.append(Side(*map(Size, (*sizes, pooled, cdiv(pooled, kept))), *fixed))  # type: ignore[call-arg,arg-type]
-        return sides
+    def _side(self, axis: int, tile: int) -> Side:
+        (operand,), pixels = self.conv.operands, 1 + axis  # In a pair.
+        window, results = operand.window, operand.window.output(operand.x.shape[2:])[axis]
+        kept = (tile - self.pool.size[axis]) // 2 + 1 if self.pool else tile
+        pooled = self.out.frame.shape[2 + axis] if self.pool else results
+        return Side(
+            size=Size(operand.x.shape[2 + axis] * pixels),
+            pad=Size(window.pads[axis][0] * pixels),
+            results=Size(results),
+            pooled=Size(pooled),
+            tiles=Size(cdiv(pooled, kept)),
+            step=window.strides[axis] * pixels,
+            box=((tile - 1) * window.strides[axis] + window.size[axis]) * pixels,
+            tile=tile,
+            kept=kept,
+            pool_pad=self.pool.pads[axis][0] if self.pool else 0,
+        )
+
+    def _sides(self, rows: int) -> tuple[Side, Side]:
+        return self._side(0, 16 if rows == 256 else 8), self._side(1, 8 if rows == 64 else 16)
 
     def _count(self, rows: int) -> int:
         return self.conv.operands[0].x.shape[0] * math.prod(side.tiles.value for side in self._sides(rows))

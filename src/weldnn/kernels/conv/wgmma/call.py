@@ -1,4 +1,4 @@
-"""The kernel's arguments. What follows from the box is passed at launch, so that layers and input sizes share kernels."""
+"""The kernel's arguments. What follows from the box is passed at launch, so that layers and sizes share kernels."""
 
 import functools
 import math
@@ -107,8 +107,6 @@ class Tiling(NamedTuple):
     """For how many runs the epilogue's operands are in flight."""
     steady: bool
     """Whether those are constants, and the same for all of a program's tiles."""
-    rehearses: bool
-    """Whether it may. It would read what does not vary with the pixel before its time."""
     groups: int
     teams: int
     pair: int
@@ -124,11 +122,10 @@ def run_of(problem: ConvProblem, columns: int) -> int:
     return 2 if problem.out.scatters else max(whole // 4, 2)
 
 
-def _operands(out: Epilogue) -> tuple[bool, bool]:
-    """Whether any varies with the pixel, and whether all the others are constants."""
+def _is_by_filter(out: Epilogue) -> bool:
     tensors = [x for x in out.operands if isinstance(x, Tensor)]
-    others = [x for x in tensors if not any(mode.stride for mode in out.frame.modes(x.layout)[0])]
-    return len(others) < len(tensors), all(x.storage.kind == "constant" for x in others)
+    varies = (mode.stride for x in tensors for mode in out.frame.modes(x.layout)[0])
+    return all(x.storage.kind == "constant" for x in tensors) and not any(varies)
 
 
 def filters_of(operand: Operand, columns: int, step: int, run: int) -> TensorMap:
@@ -202,7 +199,7 @@ def _layout(memory: geometry.Memory, config: WgmmaConfig) -> Layout:
 
 
 @functools.lru_cache(maxsize=512)
-def _tiling(problem: Extents, config: WgmmaConfig, run: int, by_pixel: bool, known: bool, constant: bool) -> Tiling:
+def _tiling(problem: Extents, config: WgmmaConfig, run: int, by_filter: bool, constant: bool) -> Tiling:
     sizes, window = problem.tma_sizes, problem.windows[0]
     taps = geometry.shared_taps(window, config.box, config.halo)
     ahead = geometry.ahead(config, problem.sums, problem.by_column, problem.residuals, run)
@@ -220,8 +217,7 @@ def _tiling(problem: Extents, config: WgmmaConfig, run: int, by_pixel: bool, kno
         sums=problem.sums,
         run=run,
         ahead=ahead,
-        steady=config.resident and 4 * run * ahead == config.columns and known and not by_pixel,
-        rehearses=known and config.teams == 1,
+        steady=config.resident and 4 * run * ahead == config.columns and by_filter,
         groups=config.groups,
         teams=config.teams,
         pair=1 + config.paired,
@@ -241,7 +237,7 @@ def call(problem: ConvProblem, extents: Extents, config: WgmmaConfig) -> Call:
     arguments = {
         "sources": tuple([_source(operand, config, extents.pixels, run) for operand in problem.operands]),
         "out": problem.out,
-        "tiling": _tiling(extents, config, run, *_operands(problem.out), constant),
+        "tiling": _tiling(extents, config, run, _is_by_filter(problem.out), constant),
         "layout": _layout(memory, config),
         "REGISTERS": registers,
         "TRADED": traded,
@@ -249,4 +245,11 @@ def call(problem: ConvProblem, extents: Extents, config: WgmmaConfig) -> Call:
     }
     warps, cluster = 4 * config.groups * config.teams + (4 if traded else 2), (pair, config.split_k)
     grid = programs * pair, config.split_k
-    return Call(conv_wgmma, grid, arguments, warps, shared=max(memory.size, config.claimed), cluster=cluster if max(cluster) > 1 else ())
+    return Call(
+        conv_wgmma,
+        grid,
+        arguments,
+        warps,
+        shared=max(memory.size, config.claimed),
+        cluster=cluster if max(cluster) > 1 else (),
+    )

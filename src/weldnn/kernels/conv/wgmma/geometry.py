@@ -1,8 +1,8 @@
 """A configuration's tiles, and what it takes of shared memory and registers.
 
-A tile is a box of pixels. With a *halo*, the box is loaded once with the pixels round it, and each tap starts its product
-at another row. Along the inner axis that leaves rows which belong to no result. At a stride, the taps that lie a stride
-apart share a box.
+A tile is a box of pixels. With a *halo*, the box is loaded once with the pixels round it, and each tap starts its
+product at another row. Along the inner axis that leaves rows which belong to no result. At a stride, the taps that lie
+a stride apart share a box.
 """
 
 import functools

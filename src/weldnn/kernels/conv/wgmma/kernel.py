@@ -1,8 +1,8 @@
 """The kernel. `call.py` describes its arguments.
 
-One thread has TMA bring pixels into a ring of stages, and another filters. That one waits for no other launch, and if all
-the filters fit it brings them once. Teams of warpgroups take the program's tiles in turn, so one stores while the next
-multiplies. Their results go from registers to memory, with no barrier.
+One thread has TMA bring pixels into a ring of stages, and another filters. That one waits for no other launch, and if
+all the filters fit it brings them once. Teams of warpgroups take the program's tiles in turn, so one stores while the
+next multiplies. Their results go from registers to memory, with no barrier.
 """
 
 import triton
@@ -11,7 +11,7 @@ from triton.experimental import gluon
 
 from weldnn.kernels.common import hopper
 from weldnn.kernels.common.access import fetch, finish
-from weldnn.kernels.common.intrinsics import BACKWARDS, REHEARSE, prefetch, release, wait
+from weldnn.kernels.common.intrinsics import BACKWARDS, prefetch, release, wait
 from weldnn.kernels.common.window import shifts
 
 PRODUCERS = tl.constexpr(40)
@@ -92,7 +92,7 @@ def _bring_pixels(
                     first = corner[j] * sources[i].axes[j].step - sources[i].axes[j].pad
                     at = at + (first + taps[j] * sources[i].axes[j].dilation,)
                 full, to = memory + ring.barriers + 16 * place[0], memory + place[0] * ring.pitch
-                hopper.wait_for(full + 8, place[1], True)
+                hopper.wait_for(full + 8, place[1])
                 hopper.expect(full, ring.size)
                 if index == mine[0] and step == share[0]:
                     wait(schedule)
@@ -121,7 +121,7 @@ def _bring_filters(
                 for j in tl.static_range(len(tiling.taps)):
                     if not tiling.resident:
                         full = memory + ring.barriers + 16 * place[0]
-                        hopper.wait_for(full + 8, place[1], True)
+                        hopper.wait_for(full + 8, place[1])
                         hopper.expect(full, ring.size)
                     # Past the last channel the input reads as zeros, so it does no harm to run into the next tap.
                     k = channel + tiling.taps[j] * sources[i].channels
@@ -131,7 +131,7 @@ def _bring_filters(
                     place = _moved(ring, place, (1, 0))
     if tiling.pair > 1:  # The other's warps arrive at this one's barriers to the end.
         for _ in range(ring.stages.number):
-            hopper.wait_for(memory + ring.barriers + 16 * place[0] + 8, place[1], True)
+            hopper.wait_for(memory + ring.barriers + 16 * place[0] + 8, place[1])
             place = _moved(ring, place, (1, 0))
 
 
@@ -143,7 +143,6 @@ def _multiply(
     memory: tl.tensor,
     rows: tl.tensor,
     places: tl.tuple,
-    real: tl.tensor,
     ELEMENT: tl.constexpr,
 ) -> tl.tuple:
     """Starts a tile's products. A stage is freed one product late, so that the tensor cores never wait.
@@ -154,12 +153,12 @@ def _multiply(
     used_pixels, used_filters = memory * 0, memory * 0
     for i in tl.static_range(len(sources)):
         share = _share(sources[i], tiling)
-        for _ in range(share[0], tl.where(real, share[1], tl.minimum(share[0] + 1, share[1]))):
+        for _ in range(share[0], share[1]):
             full, a = memory + layout.pixels.barriers + 16 * pixel[0], rows + pixel[0] * layout.pixels.pitch
-            hopper.wait_for(full, pixel[1], real)
+            hopper.wait_for(full, pixel[1])
             for j in tl.static_range(len(tiling.taps)):
                 if not tiling.resident:
-                    hopper.wait_for(memory + layout.filters.barriers + 16 * filter[0], filter[1], real)
+                    hopper.wait_for(memory + layout.filters.barriers + 16 * filter[0], filter[1])
                 hopper.multiply(
                     i * (tiling.sums - 1) * tiling.blocks * tiling.columns // 2,
                     a + tiling.offsets[j],
@@ -171,11 +170,11 @@ def _multiply(
                 if j == len(tiling.taps) - 1 or not tiling.resident:
                     hopper.wait_for_products(1)
                     if j == 0 or tiling.resident:
-                        hopper.arrive(used_pixels, 1, real & (used_pixels != 0))
+                        hopper.arrive(used_pixels, 1, used_pixels != 0)
                 if tiling.resident:
                     filter = filter[0] + 1, filter[1]
                 else:
-                    hopper.arrive(used_filters, tiling.pair, real & (used_filters != 0))
+                    hopper.arrive(used_filters, tiling.pair, used_filters != 0)
                     used_filters = (memory + layout.filters.barriers + 16 * filter[0] + 8).to(tl.int32)
                     filter = _moved(layout.filters, filter, (1, 0))
             used_pixels, pixel = (full + 8).to(tl.int32), _moved(layout.pixels, pixel, (1, 0))
@@ -238,10 +237,7 @@ def _compute(
     mine: tl.tuple,
     ELEMENT: tl.constexpr,
 ) -> None:
-    """Of split sums, each warp's go to one program of the cluster, which adds them up in order and stores them.
-
-    A rehearsal takes one step of a tile on whatever the memory holds, waits for nothing and stores nothing.
-    """
+    """Of split sums, each warp's go to one program of the cluster, which adds them up in order and stores them."""
     SUMS: tl.constexpr = tiling.sums * tiling.blocks * tiling.columns // 2
     team, warp = (hopper.warp() & 15) // (4 * tiling.groups), (hopper.warp() & 15) % (4 * tiling.groups)
     slot, owner = _divided(warp, tiling.split_k)
@@ -258,42 +254,36 @@ def _compute(
         first = _locate(schedule, tiling, mine[0])[1] + hopper.places(4 * tiling.run, 1, tiling.run, 4)
         anywhere = hopper.places(16 * tiling.blocks, 0, tiling.run, 4)
         steady = _first_operands(out, tiling, anywhere, first, anywhere >= 0)
-    first_tile, stride = mine[0] + team * mine[1], tiling.teams * mine[1]
-    rehearsal = ((schedule & REHEARSE) != 0) & tiling.rehearses
-    for index in range(tl.where(rehearsal, first_tile - stride, first_tile), tiling.tiles, stride):
-        real = hopper.opaque(index >= first_tile) != 0 if tiling.rehearses else tl.full((), 1, tl.int1)
-        corner, n = _locate(schedule, tiling, tl.where(real, index, first_tile))
+    for index in range(mine[0] + team * mine[1], tiling.tiles, tiling.teams * mine[1]):
+        corner, n = _locate(schedule, tiling, index)
         m, rows = _pixels(tiling, corner, warp)
-        c, rows = n + hopper.places(4 * tiling.run, 1, tiling.run, 4), rows & (real & (owner == tl.program_id(1)))
+        c, rows = n + hopper.places(4 * tiling.run, 1, tiling.run, 4), rows & (owner == tl.program_id(1))
         hopper.clear_sums(SUMS)
-        if tiling.split_k.number > 1 and real and hopper.elected() != 0:
+        if tiling.split_k.number > 1 and hopper.elected() != 0:
             hopper.expect(merged, tiling.split_k.number * (SUMS * 128))
-        if real:
-            wait(schedule)
+        wait(schedule)
         operands = steady if tiling.steady else _first_operands(out, tiling, m, c, rows)
         if tiling.resident:
             filter = memory * 0, memory * 0
-            hopper.wait_for(memory + layout.filters.barriers, 0, real)
+            hopper.wait_for(memory + layout.filters.barriers, 0)
         if tiling.teams > 1:
-            hopper.wait_for(memory + layout.turns + 16 * team, turn, True)
+            hopper.wait_for(memory + layout.turns + 16 * team, turn)
         pixel, filter, used_pixels, used_filters = _multiply(
-            sources, tiling, layout, memory, rows_start, (pixel, filter), real, ELEMENT
+            sources, tiling, layout, memory, rows_start, (pixel, filter), ELEMENT
         )
         if tiling.teams > 1:
             hopper.arrive(memory + layout.turns + 16 * ((team + 1) % tiling.teams), 1, 1)
             pixel, filter = _moved(layout.pixels, pixel, others[0]), _moved(layout.filters, filter, others[1])
             turn ^= 1
-        if tiling.rehearses:
-            pixel, filter = (pixel[0] * real, pixel[1] * real), (filter[0] * real, filter[1] * real)
         hopper.settle()
-        hopper.arrive(used_pixels, 1, real & (used_pixels != 0))
+        hopper.arrive(used_pixels, 1, used_pixels != 0)
         if not tiling.resident:
-            hopper.arrive(used_filters, tiling.pair, real & (used_filters != 0))
+            hopper.arrive(used_filters, tiling.pair, used_filters != 0)
         if tiling.split_k.number > 1:
-            hopper.send_sums(SUMS, parts + tl.program_id(1) * (SUMS * 128), merged, owner, real)
+            hopper.send_sums(SUMS, parts + tl.program_id(1) * (SUMS * 128), merged, owner)
         if hopper.opaque(owner) == tl.program_id(1):
             if tiling.split_k.number > 1:
-                hopper.wait_for(merged, 0, real)
+                hopper.wait_for(merged, 0)
                 hopper.clear_sums(SUMS)
                 for part in range(tiling.split_k.number):
                     hopper.add_sums(SUMS, parts + part * (SUMS * 128), ELEMENT)

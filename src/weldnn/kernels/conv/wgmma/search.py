@@ -25,6 +25,7 @@ _UNTUNED = (
     ((1, 1, 1, 96), 0.05, 2),
     ((1, 2, 1, 64), 0.2, 2.1),
     ((1, 2, 1, 128), 1.2, 4.2),
+    ((1, 3, 1, 128), 2, 6.2),
     ((1, 3, 1, 192), 2.5, 30),
     ((1, 1, 3, 96), 0.25, math.inf),
     ((2, 1, 2, 128), 1, math.inf),
@@ -171,60 +172,62 @@ def configs(problem: Extents, target: Target) -> Iterator[WgmmaConfig]:
         yield from _forms(problem, target, shape, halo, depth, tuned=True)
 
 
-def untuned_configs(problem: Extents, target: Target) -> Iterator[WgmmaConfig]:
-    """Few kernels serve them all: a box and its stages are passed at launch."""
-    halo, depth, waves = (
-        _halos(problem)[:2][-1],
-        _depths(problem)[0],
-        problem.pixels * problem.width / (4096 * target.sms),
-    )
-    for shape, least, most in _UNTUNED:
-        if least <= waves <= most:
-            yield from _forms(problem, target, shape, halo, depth, tuned=False)
+@functools.lru_cache(maxsize=1024)
+def untuned(problem: Extents, target: Target) -> WgmmaConfig | None:
+    """Few kernels serve all sizes, since a box and its stages are passed at launch."""
+    halo, depth = _halos(problem)[:2][-1], _depths(problem)[0]
+    waves = problem.pixels * problem.width / (4096 * target.sms)
+    shapes = (shape for shape, least, most in _UNTUNED if least <= waves <= most)
+    forms = (form for shape in shapes for form in _forms(problem, target, shape, halo, depth, tuned=False))
+    return min(forms, key=lambda config: microseconds(problem, config, target), default=None)
+
+
+def _per_kilobyte(problem: Extents, config: WgmmaConfig) -> float:
+    return COSTS.wgmma_kilobyte + COSTS.wgmma_row * 1e3 / (config.depth * problem.element.size)
+
+
+def _multiplying(problem: Extents, config: WgmmaConfig, memory: geometry.Memory, alone: bool) -> float:
+    """A tile's main loop. One that is `alone` has its first stages loaded all at once."""
+    steps, taps = _steps(problem, config)
+    products = steps * taps * config.depth * problem.element.size / 32 * config.blocks * config.groups
+    pixels, filters = steps * memory.box / 1e3, steps * taps * memory.filters / 1e3 * (not config.resident)
+    in_shared = (products * (64 + config.columns) * 0.032 + pixels + filters) * COSTS.wgmma_shared_kilobyte
+    loading = (pixels + filters * (COSTS.wgmma_paired if config.paired else 1)) * _per_kilobyte(problem, config)
+    in_flight = min(config.stages - 0.5, math.inf if config.resident else (config.filter_stages - 1) / taps)
+    waiting = max(0, steps - in_flight * alone) / in_flight * COSTS.wgmma_latency / config.together
+    stepping = steps * (COSTS.wgmma_step + taps * (not config.resident) * COSTS.wgmma_filter_step) / config.together
+    return _slowest(products * config.columns * COSTS.wgmma_products, in_shared, loading, waiting, stepping)
+
+
+def _storing(problem: Extents, config: WgmmaConfig) -> tuple[float, float]:
+    """How long a tile's epilogue keeps the SM busy, and how long it takes."""
+    results, size = config.rows * config.columns / 1e3, problem.element.size
+    busy = results * (COSTS.wgmma_results * problem.sums + COSTS.wgmma_effort * problem.effort)
+    ahead = geometry.ahead(config, problem.sums, problem.by_column, problem.residuals, 16 // size)
+    late = max(0, config.columns * size / (64 * ahead) - 1)
+    late *= COSTS.wgmma_late + COSTS.wgmma_late_residual * len(problem.residuals)
+    return busy, max(busy, COSTS.wgmma_tile + late + (busy + results * COSTS.wgmma_alone) / config.groups)
 
 
 def microseconds(problem: Extents, config: WgmmaConfig, target: Target) -> float:
     """Roughly, on an H100."""
-    (steps, taps), memory, depth = (
-        _steps(problem, config),
-        _memory(problem, config),
-        config.depth * problem.element.size,
-    )
-    tiles = geometry.tiles_of(problem.tma_sizes, problem.width, config) * (1 + config.paired) * config.split_k
+    memory, pair = _memory(problem, config), 1 + config.paired
+    tiles = geometry.tiles_of(problem.tma_sizes, problem.width, config) * pair * config.split_k
     usable = target.sms - (config.split_k > 2) * (config.split_k - 1) * target.sms // 40  # Clusters leave SMs over.
-    each = cdiv(tiles, min(config.programs * (1 + config.paired), usable) or usable)
-    products = steps * taps * depth / 32 * config.blocks * config.groups
-    pixels, filters = steps * memory.box / 1e3, steps * taps * memory.filters / 1e3
-    streamed, per_kilobyte = filters * (not config.resident), COSTS.wgmma_kilobyte + COSTS.wgmma_row * 1e3 / depth
-    in_shared = (products * (64 + config.columns) * 0.032 + pixels + streamed) * COSTS.wgmma_shared_kilobyte
-    loading = (pixels + streamed * (COSTS.wgmma_paired if config.paired else 1)) * per_kilobyte
-    in_flight = min(config.stages - 0.5, math.inf if config.resident else (config.filter_stages - 1) / taps)
-    waiting = max(0, steps - in_flight * (each == 1)) / in_flight * COSTS.wgmma_latency
-    stepping = steps * (COSTS.wgmma_step + taps * (not config.resident) * COSTS.wgmma_filter_step)
-    together = config.together if config.programs else 2 if each > 1 and 2 * max(memory.size, config.claimed) < target.shared_memory else 1
-    main = _slowest(
-        products * config.columns * COSTS.wgmma_products, in_shared, loading, waiting / together, stepping / together
-    )
+    each = cdiv(tiles, min(config.programs * pair, usable) or usable)
+    main, (busy, storing) = _multiplying(problem, config, memory, each == 1), _storing(problem, config)
+    turn = _slowest(main, busy, (main + storing) / (config.teams * config.together))
 
-    results = config.rows * config.columns / 1e3
-    storing = results * (COSTS.wgmma_results * problem.sums + COSTS.wgmma_effort * problem.effort)
-    ahead = geometry.ahead(config, problem.sums, problem.by_column, problem.residuals, 16 // problem.element.size)
-    late = max(0, config.columns * problem.element.size / (64 * ahead) - 1) * (
-        COSTS.wgmma_late + COSTS.wgmma_late_residual * len(problem.residuals)
-    )
-    alone = COSTS.wgmma_tile + late + (storing + results * COSTS.wgmma_alone) / config.groups
-    turn = _slowest(main, storing, (main + max(alone, storing)) / (config.teams * together))
-
+    # Where it cannot start beside the launch before, its filters are not loaded ahead.
+    is_large = 2 * max(memory.size, config.claimed) > target.shared_memory
+    crowding = min(1, 2 * tiles / target.sms) ** 4 * (is_large or config.together * config.groups * config.teams > 2)
+    filters = config.resident * config.filter_stages * memory.filters / 1e3 * _per_kilobyte(problem, config)
     once = COSTS.wgmma_launch + COSTS.wgmma_first_box * memory.box / 1e3
-    is_crowded = 2 * max(memory.size, config.claimed) > target.shared_memory or config.together > 1 or config.groups * config.teams > 2
-    crowding = min(1, 2 * tiles / target.sms) ** 4 if is_crowded else 0
-    once += crowding * COSTS.wgmma_crowded + (filters - streamed) * per_kilobyte * (
-        crowding * COSTS.wgmma_exposed + COSTS.wgmma_hidden
-    )
+    once += crowding * (COSTS.wgmma_crowded + filters * COSTS.wgmma_exposed)
     if config.split_k > 1:
         once += COSTS.wgmma_merging + config.split_k * config.columns * 0.064 * COSTS.wgmma_thousand_merged
     traffic = in_lines(problem.traffic, config.columns, problem.width, problem.element.size)
-    return once + at_memory_speed(traffic, (each - 1) * turn + main + max(alone, storing))
+    return once + at_memory_speed(traffic, (each - 1) * turn + main + storing)
 
 
 def _slowest(*times: float) -> float:
