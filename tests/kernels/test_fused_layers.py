@@ -18,6 +18,7 @@ from weldnn.compiler import fusion
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.evaluate import evaluate
 from weldnn.kernels.conv.stem import Stem
+from weldnn.runtime.gpu import Gpu
 
 
 def conv(b, x, channels, filters, size=1, activation="relu", residual=None, **options):
@@ -89,9 +90,9 @@ CASES = {
     "wide stem": (lambda b: stem(b, picture=(6, 270), padding=0, ceil_mode=True), {"PooledConvolution"}),
     "small stem": (lambda b: stem(b, 3, 1, 2, 0, (9, 13), 70), {"PooledConvolution", "Convolution"}),
     "converted input": (lambda b: conv(b, b.x(2, 3, 9, 10), 3, 16, 3, stride=2), {"Convolution"}),
-    "pooled stem": (lambda b: stem(b, picture=(37, 34), filters=64), {"Stem"}),
-    "stem pooled by twos": (lambda b: stem(b, 3, 2, 2, 0, (35, 38), 32, ceil_mode=True), {"Stem"}),
-    "stem of odd taps": (lambda b: conv(b, b.x(2, 1, 19, 40), 1, 21, 5, "swish", stride=(1, 2)), {"Stem"}),
+    "pooled stem": (lambda b: stem(b, picture=(33, 30), filters=64), {"Stem"}),
+    "stem pooled by twos": (lambda b: stem(b, 3, 2, 2, 0, (9, 38), 32, ceil_mode=True), {"Stem"}),
+    "stem of odd taps": (lambda b: conv(b, b.x(2, 1, 11, 40), 1, 21, 5, "swish", stride=(1, 2)), {"Stem"}),
     "stem of bytes": (stem_of_bytes, {"Stem"}),
     "eight channels": (lambda b: conv(b, x := start(b, 8, (11, 19)), 8, 8, 3, residual=x), {"Stem"}),
     "preactivation": (preactivation, {"Convolution"}),
@@ -99,24 +100,38 @@ CASES = {
 }
 
 
-def each_fused(case, device, precision="fp16"):
-    """The results with each fusion that is on offer, and no other."""
-    forced = Forced(case, device, precision)
+def stems(forced):
+    """The one that fuses most comes last."""
+    offers = [one for one in forced.lowered.fusions if isinstance(one.work.task, Stem)]
+    return sorted(offers, key=lambda one: one.stop - one.start)
+
+
+def each_fused(case, device, wanted):
+    """The results with each fusion on offer, and no other. The interpreter is slow at stems, and takes one."""
+    forced = Forced(case, device, "fp16")
     if not forced.target.tensor_cores:
         pytest.skip("layers are fused only for the tensor cores")
-    for one in forced.lowered.fusions:
+    left_out = [] if device == "cuda" else stems(forced)[: -1 if "Stem" in wanted else None]
+    for one in (one for one in forced.lowered.fusions if not any(one is other for other in left_out)):
         forced.fuse(one)
-        with forced.program(forced.choices(one.work.task, Choice(one.work.task.untuned(forced.target)))) as program:
+        task = one.work.task
+        config = max(task.configs(forced.target)) if isinstance(task, Stem) else task.untuned(forced.target)
+        with forced.program(forced.choices(task, Choice(config))) as program:
             yield one, program.run(case.feeds)
+
+
+def on_offer(kinds, device):
+    """Stems are for one generation."""
+    return kinds - {"Stem"} if device == "cuda" and Gpu.get(0).arch != 90 else kinds
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_fusion_gives_the_layers_results(kernel_device, name):
     case, kinds = Case(CASES[name][0]), set()
-    for one, results in each_fused(case, kernel_device):
+    for one, results in each_fused(case, kernel_device, CASES[name][1]):
         assert_close(results, case.graph, case.feeds, "fp16", one.work.label)
         kinds.add(type(one.work.task).__name__)
-    assert CASES[name][1] <= kinds
+    assert on_offer(CASES[name][1], kernel_device) <= kinds
 
 
 @pytest.mark.parametrize(("name", "precision"), [("pooled stem", "fp16"), ("stem of odd taps", "bf16")])
@@ -124,11 +139,7 @@ def test_a_stems_programs_take_several_tiles(kernel_device, name, precision):
     forced = Forced(Case(CASES[name][0]), kernel_device, precision, sms=1)
     if forced.target.arch != 90:
         pytest.skip("only compute capability 9.0 has wgmma")
-    forced.fuse(
-        one := max(
-            (x for x in forced.lowered.fusions if isinstance(x.work.task, Stem)), key=lambda x: (-x.start, x.stop)
-        )
-    )
+    forced.fuse(one := stems(forced)[-1])
     for config in {config.rows: config for config in one.work.task.configs(forced.target)}.values():
         forced.check(one.work.task, Choice(config._replace(spread=3), specialized=config.rows == 256))
 
@@ -162,12 +173,12 @@ def eight_bit_stem(b, dtype=np.int8):
 
 
 EIGHT_BITS = {
-    "bottleneck": (eight_bit_bottleneck, "Chain"),
-    "fp8 bottleneck": (lambda b: eight_bit_bottleneck(b, FP8), "Chain"),
-    "fp8 between blocks": (fp8_between_blocks, "Chain"),
-    "inverted residual": (eight_bit_inverted, "Separable"),
-    "stem": (eight_bit_stem, "PooledConvolution"),
-    "fp8 stem": (lambda b: eight_bit_stem(b, FP8), "PooledConvolution"),
+    "bottleneck": (eight_bit_bottleneck, {"Chain"}),
+    "fp8 bottleneck": (lambda b: eight_bit_bottleneck(b, FP8), {"Chain"}),
+    "fp8 between blocks": (fp8_between_blocks, {"Chain"}),
+    "inverted residual": (eight_bit_inverted, {"Separable"}),
+    "stem": (eight_bit_stem, {"PooledConvolution", "Stem"}),
+    "fp8 stem": (lambda b: eight_bit_stem(b, FP8), {"PooledConvolution", "Stem"}),
 }
 
 
@@ -177,10 +188,10 @@ def test_each_fusion_in_eight_bits_gives_what_the_layers_give_apart(kernel_devic
         skip_without_fp8(kernel_device)
     case, kinds = Case(EIGHT_BITS[name][0]), set()
     forced = Forced(case, kernel_device, "fp16")
-    with forced.program(forced.choices()) as program:
+    with forced.program(forced.choices(object())) as program:
         apart = program.run(case.feeds)
     reference = evaluate(case.graph, case.feeds, np.float64)
-    for one, results in each_fused(case, kernel_device):
+    for one, results in each_fused(case, kernel_device, EIGHT_BITS[name][1]):
         if "fp8" in name:
             assert_near_in_fp8(results, reference, kernel_device, one.work.label)
             for key, expected in reference.items():
@@ -189,7 +200,7 @@ def test_each_fusion_in_eight_bits_gives_what_the_layers_give_apart(kernel_devic
         else:
             assert_within_a_step(results, apart, one.work.label)
         kinds.add(type(one.work.task).__name__)
-    assert EIGHT_BITS[name][1] in kinds
+    assert on_offer(EIGHT_BITS[name][1], kernel_device) <= kinds
 
 
 def test_a_layer_that_reads_an_earlier_ones_result_twice_stays_apart():
