@@ -97,7 +97,10 @@ def test_aligned_concat_and_slice_cost_no_launch(precision):
         return t.mix(t.concat([t.mix(left, 16, 8), inner]), 40)
 
     case = Case(draw)
-    assert sorted(case.kernels(precision)) == ["conv"] * 4 + ["pointwise", "pool"]
+    assert sorted(name.removesuffix("_wgmma") for name in case.kernels(precision)) == ["conv"] * 4 + [
+        "pointwise",
+        "pool",
+    ]
     case.check("interpret", precision)
 
 

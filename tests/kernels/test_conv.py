@@ -135,9 +135,9 @@ def fused(bias, form, activation):
 @pytest.mark.parametrize(("bias", "form", "activation"), EPILOGUES)
 def test_every_fused_form_is_one_launch(bias, form, activation):
     case = fused(bias, form, activation)
-    for precision in "fp32", "fp16":
+    for precision, kernel in ("fp32", "conv"), ("fp16", "conv_wgmma"):
         copy, convolution = case.plan(precision).launches
-        assert (copy.label, convolution.kernel.name) == ("copy", "conv")
+        assert (copy.label, convolution.kernel.name) == ("copy", kernel)
     case.check("interpret")
 
 

@@ -48,7 +48,7 @@ class Network:
         return int(self.pick(8, 16, 24, 33, 64, 76, 140))
 
     def stem(self):
-        self.conv(self.pick(16, 40), size=self.pick(3, 5, 7), stride=self.pick(1, 2, 2))
+        self.conv(self.pick(32, 40), size=self.pick(3, 5, 7), stride=self.pick(1, 2, 2))
         self.x = self.b.max_pool(
             self.x, self.pick(2, 3), stride=2, padding=self.pick(0, 1), ceil_mode=self.pick(False, True)
         )

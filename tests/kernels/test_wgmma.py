@@ -10,6 +10,7 @@ from tests.harness import Case, Forced
 from tests.kernels.eight_bits import FP8, STEP, assert_near_in_fp8, assert_within_a_step, layer, quantized, weights
 from tests.kernels.test_configs import CONVS, residual
 from tests.passes.test_random_graphs import WIDE
+from tests.stand_in.product import specialise_warps
 from tests.toolchain.test_compile import compile_all
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.evaluate import evaluate
@@ -18,8 +19,6 @@ from weldnn.kernels.conv.extents import Extents
 from weldnn.kernels.conv.implicit_gemm import Convolution
 from weldnn.kernels.conv.wgmma import search
 
-SUITS = search.suits
-"""The stand-in replaces it."""
 LAYERS = CONVS | {
     "deep": residual((1, 192, 6, 7), (32, 192, 3, 3), (1, 32, 6, 7), padding=1),
     "deep and wide": residual((3, 256, 9, 11), (128, 256, 3, 3), (3, 128, 9, 11), padding=1),
@@ -128,7 +127,7 @@ def test_a_stem_compiles_with_single_numbers_on_both_sides():
 
 
 def test_a_launchs_clusters_boxes_and_memory_reach_the_driver(stand_in, monkeypatch):
-    monkeypatch.setattr(search, "suits", SUITS)
+    specialise_warps(monkeypatch)
     case = Case(LAYERS["deep"])
     assert any(launch.cluster and launch.shared for launch in case.plan("fp16").launches)
     case.check("cuda", "fp16")

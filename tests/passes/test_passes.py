@@ -174,7 +174,8 @@ def test_squeeze_and_excite_needs_no_launch_to_scale():
         x = t.mix(t.x(1, 8, 5, 5), 8, 24)
         return t.mix(x * gate_of(t, x, 24), 24)
 
-    assert Case(draw).kernels("fp16") == ["pointwise", "conv", "reduce", "conv", "conv", "conv"]
+    kernels = [name.removesuffix("_wgmma") for name in Case(draw).kernels("fp16")]
+    assert kernels == ["pointwise", "conv", "reduce", "conv", "conv", "conv"]
 
 
 @pytest.mark.parametrize("size", [0, 1e-3, 1e3])

@@ -143,7 +143,7 @@ def test_dropping_any_needed_wait_is_caught(draw, precision):
 
 
 def test_the_networks_reach_what_they_are_named_for():
-    assert Listed(split_k, "fp16").has_scratch
+    assert Listed(split_k, "fp32").has_scratch
     pieces = Listed(normalisation_in_pieces, "fp16").plan.launches
     assert sum(launch.kernel.name == "moments" for launch in pieces) >= 7
     assert Case(unpooling).kernels().count("unpool_anywhere") == 6

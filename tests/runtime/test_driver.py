@@ -15,7 +15,7 @@ from tests.net.libraries import StandIn
 from tests.net.support import SHAPE, WAYS, assert_mixed, doubler, frame, mixer
 from tests.stand_in import versions
 from tests.stand_in.driver import Driver, GraphExec
-from tests.stand_in.product import OLDEST_DRIVER
+from tests.stand_in.product import OLDEST_DRIVER, specialise_warps
 from weldnn import DeviceError, OutOfMemoryError
 from weldnn.net.measuring import program_for
 
@@ -49,10 +49,11 @@ def only_graph(driver):
 
 
 @pytest.mark.parametrize("version", [OLDEST_DRIVER, 13010, 13020])
-def test_tensor_maps_are_mended_for_small_tensors_alone(stand_in, version):
+def test_tensor_maps_are_mended_for_small_tensors_alone(stand_in, monkeypatch, version):
     """The stand-in refuses a map with any wrong bit. The input is under 128 KiB, and the weights are over."""
     stand_in.version = version
-    case = Case(lambda t: t.conv(t.mix(t.x(1, 8, 16, 16), 8, 64), t.w(128, 64, 3, 3), padding=1))
+    specialise_warps(monkeypatch)
+    case = Case(lambda t: t.conv(t.mix(t.x(1, 8, 4, 4), 8, 64), t.w(128, 64, 3, 3), padding=1))
     case.check("cuda", "fp16")
     assert {map.is_small for map, _ in stand_in.tensor_maps} == {True, False}
 

@@ -19,6 +19,15 @@ from weldnn.tuning import trial
 __all__ = ["ELEMENTS", "OLDEST_DRIVER", "Binary", "Group", "Launch", "Variable", "interpret", "interpreting"]
 
 
+_SUITS = {module: module.suits for module in (stem, wgmma)}
+
+
+def specialise_warps(patch):
+    """Lets plans take the kernels that the stand-in leaves out."""
+    for module, suits in _SUITS.items():
+        patch.setattr(module, "suits", suits)
+
+
 def redirect(patch, compile_kernel, add_edges, jpeg_library):
     patch.setattr(nvjpeg, "_library", lambda: jpeg_library)
     patch.setattr(Gpu, "_opened", {})
@@ -27,7 +36,7 @@ def redirect(patch, compile_kernel, add_edges, jpeg_library):
         patch.setattr(build, name, functools.partial(contextlib.nullcontext, compile_kernel))
     # Each program takes the interpreter milliseconds, so large tensors and the tuner's comparisons get fewer.
     patch.setattr(pointwise, "tiles", functools.partial(_tiles, pointwise.tiles))
-    for module in stem, wgmma:  # These take each warp as long. A test may put them back.
+    for module in _SUITS:  # These take each warp as long.
         patch.setattr(module, "suits", lambda *_: False)
     for module in compare, trial:
         patch.setattr(module, "PROGRAMS", 2)

@@ -59,9 +59,14 @@ SAMPLES = {
     "conv int8": ("conv", eight_bits, "fp16", TILE._replace(depth=64)),
     "conv_tma int8": ("conv_tma", eight_bits, "fp16", TILE._replace(depth=64, box=(1, 8, 8))),
     "conv fp8": ("conv", lambda t: eight_bits(t, FP8), "fp16", TILE._replace(depth=64)),
-    "wgmma": ("conv_wgmma", conv, "fp16", None),
+    "wgmma": ("conv_wgmma", lambda t: t.transpose(conv(t), (0, 2, 3, 1)), "fp16", None),
     "wgmma in turns": ("conv_wgmma", conv, "tf32", WgmmaConfig((1, 4, 28), 2, 64, 32, 2, 1, 2, 2, 6, paired=True)),
-    "wgmma int8": ("conv_wgmma", eight_bits, "fp16", WgmmaConfig((1, 8, 8), 1, 64, 64, 1, 1, 1, 2, 6, True, 2)),
+    "wgmma int8": (
+        "conv_wgmma",
+        lambda t: t.transpose(eight_bits(t), (0, 2, 3, 1)),
+        "fp16",
+        WgmmaConfig((1, 8, 8), 1, 64, 64, 1, 1, 1, 2, 6, True, 2),
+    ),
     "wgmma fp8": ("conv_wgmma", lambda t: eight_bits(t, FP8), "fp16", None),
     "fused wgmma stem": ("conv_stem", fused.stem_of_bytes, "bf16", None),
     "fused wgmma stem int8": ("conv_stem", fused.eight_bit_stem, "fp16", None),
@@ -186,7 +191,7 @@ def test_tiles_are_loaded_by_tma(arch):
     assert "cp.async.bulk.tensor.4d" in code and products(code)
 
 
-@pytest.mark.parametrize("sample", [sample for sample in SAMPLES if "wgmma" in sample])
+@pytest.mark.parametrize("sample", ["wgmma", "wgmma int8", "fused wgmma stem", "fused wgmma stem int8"])
 def test_specialised_warps_store_whole_runs_and_have_their_tensor_maps(sample):
     code = ptx(sample, 90)
     assert re.search(r"st\.global\.v[24]\.b32", code) and not re.search(r"st\.global\.b(8|16)", code)

@@ -13,8 +13,8 @@ from weldnn.plan.kernel import Group, Kernel
 from weldnn.runtime.gpu import Gpu
 
 LAYOUT = 2212114378
-"""Any other number has saved plans built anew. Change it with the fields of a plan, or with their meaning, that of a
-constant's key, or the way in which arguments reach kernels."""
+"""Any other number has saved plans built anew. Change it if a saved field of a plan goes or changes its meaning, as
+for a constant's key and the way in which arguments reach kernels. A new field's default must suit saved plans."""
 
 
 def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, Any], list[Piece]]:

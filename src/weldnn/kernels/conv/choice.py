@@ -25,15 +25,16 @@ def untuned(problem: Extents, target: Target) -> Config:
 
 
 def usual(problem: Extents, target: Target) -> list[Config]:
-    """With specialised warps, the choices for a fifth to five times the pixels."""
+    """With specialised warps, one choice for each kernel that 32 times fewer pixels to 32 times more would take."""
     if not isinstance(untuned(problem, target), WgmmaConfig):
         return [*search.usual(problem, target)]
-    found = []
-    for factor in 2, 0.5, 3.3, 0.3, 5, 0.2:
-        sizes = (*problem.tma_sizes[:-1], math.ceil(problem.tma_sizes[-1] * factor))
-        scaled = problem._replace(pixels=math.prod(sizes), tma_sizes=sizes, traffic=int(problem.traffic * factor))
-        found.append(untuned(scaled, target))
-    return found
+    found, sizes = dict[object, Config](), problem.tma_sizes
+    for factor in (2 ** (step / 3) for step in sorted(range(-15, 16), key=abs)):
+        plane = [math.ceil(n * factor ** (1 / len(sizes[-2:]))) for n in sizes[-2:]]
+        scaled = problem._replace(tma_sizes=(*sizes[:-2], *plane), traffic=int(problem.traffic * factor))
+        if config := wgmma.untuned(scaled._replace(pixels=math.prod(scaled.tma_sizes)), target):
+            found.setdefault((config.blocks, config.groups, config.teams, config.columns, config.resident), config)
+    return list(found.values())
 
 
 def candidates(problem: Extents, target: Target) -> list[Config]:
