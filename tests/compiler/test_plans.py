@@ -15,6 +15,7 @@ from weldnn.kernels.common.call import Target
 from weldnn.kernels.common.layout import Layout
 from weldnn.plan.arena import ancestors, arena_users, successions
 from weldnn.plan.checks import BrokenPlan, check
+from weldnn.plan.plan import Schedule
 
 
 def chain(t, layers=8):
@@ -161,3 +162,18 @@ def test_views_address_what_numpy_does():
                 for axis in range(array.ndim):
                     assert not (array.take(0, axis) % layout.alignment(axis)).any()
     assert views > 1600
+
+
+def test_only_launches_that_load_their_weights_ahead_are_released_early():
+    def draw(t):
+        x = t.conv(t.conv(t.x(1, 32, 9, 9), t.w(32, 32, 3, 3)), t.w(32, 1, 3, 3), groups=32)
+        return t.conv(x, t.w(32, 32, 3, 3))
+
+    def flags(precision, flag):
+        return [bool(launch.schedule & flag) for launch in Case(draw).plan(precision).launches[:3]]
+
+    assert Case(draw).kernels("fp16") == ["pointwise", "conv_wgmma", "depthwise", "conv_wgmma"]
+    assert flags("fp16", Schedule.RELEASE_EARLY) == [True, False, True]
+    assert flags("fp16", Schedule.RELEASE_LATE) == [False, True, False]
+    assert all(flags("fp16", Schedule.KEEP_SHARED))
+    assert not any(flags("fp32", Schedule.RELEASE_EARLY | Schedule.KEEP_SHARED))

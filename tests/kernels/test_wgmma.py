@@ -6,12 +6,14 @@ import random
 import numpy as np
 import pytest
 
-from tests.harness import Case, Forced
+import weldnn
+from tests.harness import Case, Forced, assert_close
 from tests.kernels.eight_bits import FP8, STEP, assert_near_in_fp8, assert_within_a_step, layer, quantized, weights
 from tests.kernels.test_configs import CONVS, residual
 from tests.passes.test_random_graphs import WIDE
 from tests.stand_in.product import specialise_warps
 from tests.toolchain.test_compile import compile_all
+from weldnn.compiler import planner
 from weldnn.compiler.assemble import Choice
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.scalar import FUNCTIONS
@@ -126,11 +128,16 @@ def test_a_stem_compiles_with_single_numbers_on_both_sides():
     assert kernel.name == "conv_stem" and compile_all([kernel], 90)
 
 
-def test_a_launchs_clusters_boxes_and_memory_reach_the_driver(stand_in, monkeypatch):
+def test_a_launchs_clusters_boxes_and_memory_reach_the_driver_and_are_saved(gpu, monkeypatch, tmp_path):
     specialise_warps(monkeypatch)
     case = Case(LAYERS["deep"])
     assert any(launch.cluster and launch.shared for launch in case.plan("fp16").launches)
-    case.check("cuda", "fp16")
+    with weldnn.load(case.graph, device=gpu, precision="fp16") as net:
+        assert_close(results := net.run(case.feeds), case.graph, case.feeds, "fp16")
+        net.save(tmp_path / "net.weldnn")
+    monkeypatch.setattr(planner, "lower", lambda *_: pytest.fail("the saved plan was not taken"))
+    with weldnn.load(tmp_path / "net.weldnn", device=gpu) as net:
+        np.testing.assert_equal(net.run(case.feeds), results)
 
 
 def test_a_layer_whose_tiles_its_reciprocals_cannot_count_takes_another_kernel():

@@ -185,9 +185,8 @@ def _in_the_load(run: _Run, first: Epilogue, conv: ConvProblem) -> Iterator[Task
         return
     (before, pitch), operand = handed, conv.operands[0]
     by_rows = operand.pixel_pitch == pitch and operand.x.shape[1] == before.frame.width
-    if (by_rows and not transposes(replace(first, frame=before.frame))) or (
-        pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16
-    ):
+    by_rows = by_rows and not transposes(replace(first, frame=before.frame))
+    if by_rows or (pitch == 4 and operand.pixel_pitch is None and operand.window.taps <= 16):
         yield Convolution(replace(conv, before=before))
 
 
@@ -227,11 +226,8 @@ def offers(works: Sequence[Work], target: Target, least: int = 0) -> list[Fusion
     """What can be fused, where a run's first launch stores at least so many bytes, and round a stem."""
     results = [getattr(work.task, "out", None) for work in works]
     large = {i for i, out in enumerate(results) if isinstance(out, Epilogue) and out.stored[0].nbytes >= least}
-    stems = [
-        i
-        for i, work in enumerate(works)
-        if isinstance(work.task, Convolution) and stem.suits(work.task.problem, target)
-    ]
+    convs = ((i, work.task.problem) for i, work in enumerate(works) if isinstance(work.task, Convolution))
+    stems = [i for i, problem in convs if stem.suits(problem, target)]
     starts = sorted({*large, *stems, *(i - 1 for i in stems if i)})
     if not starts or target.interpreted or not target.tensor_cores:
         return []

@@ -80,9 +80,9 @@ def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
 def scheduled(plan: Plan, schedule: int) -> Plan:
     """The plan with these flags on the launches that they suit.
 
-    With `BACKWARDS`, each goes against its latest producer. `KEEP_SHARED` is for short launches, in a plan that has
-    some that size their own shared memory. Those load their weights ahead, so with both releases they are released
-    early.
+    With `BACKWARDS`, each goes against its latest producer. Launches with specialised warps, which size their shared
+    memory, load their weights while they wait. So with both releases, only those are released early. `KEEP_SHARED` is
+    for them and for short launches among them.
     """
     launches: list[Launch] = []
     backwards, keep, early, late = map(int, (Schedule.BACKWARDS, Schedule.KEEP_SHARED, *RELEASE_AS_SUITS))

@@ -1,13 +1,12 @@
 """Running one task's candidates on random numbers, to check and time them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from weldnn.compiler.assemble import Assembly, Choice
 from weldnn.compiler.lowering import Work
-from weldnn.compiler.planner import DEFAULT_SCHEDULE
 from weldnn.graph.elements import FP32, Element
 from weldnn.kernels.common.layout import Layout
 from weldnn.kernels.common.tensor import Packing, Storage, Tensor
@@ -41,19 +40,18 @@ class Candidate:
     @classmethod
     def of(cls, work: Work, choice: Choice) -> "Candidate":
         assembly = Assembly()
-        encoding = assembly.add(work, choice, DEFAULT_SCHEDULE & ~Schedule.BACKWARDS)
-        return cls(
-            choice, assembly.launches[0], list(assembly.storages), assembly.packings, encoding.reads, encoding.writes
-        )
+        encoding = assembly.add(work, choice)
+        (launch,) = assembly.launches
+        meshing = Schedule.RELEASE_EARLY | Schedule.KEEP_SHARED if launch.shared else Schedule.RELEASE_LATE
+        launch = replace(launch, schedule=Schedule.OVERLAP | Schedule.PREFETCH | meshing)
+        return cls(choice, launch, list(assembly.storages), assembly.packings, encoding.reads, encoding.writes)
 
     @property
     def takes_noise(self) -> bool:
-        """Integers may be indices, but for bytes that are multiplied."""
-        is_product = self.launch.flops > 0
-        return all(
-            t.element.is_float or t.element.is_quantized or t.storage.packing or (is_product and t.element.name == "u8")
-            for t in self.reads
-        )
+        """Other integers may be indices. A picture's bytes, which a product takes, are not."""
+        harmless = ("u8",) if self.launch.flops else ()
+        elements = (tensor.element for tensor in self.reads if not tensor.storage.packing)
+        return all(one.is_float or one.is_quantized or one.name in harmless for one in elements)
 
 
 def comparison(element: Element, count: int) -> Candidate:
