@@ -264,9 +264,10 @@ class Stem(Layers):
         return self.conv.operands[0].x.shape[0] * math.prod(side.tiles.value for side in self._sides(rows))
 
     def _shared(self, config: FusedConfig) -> int:
+        """compute-sanitizer takes a product's overlapping rows for 2 kB in a row, up to 1 kB more than they span."""
         down, across = self._sides(config.rows)
         box, filters = 8 * down.box * across.box, cdiv(self.conv.operands[0].window.taps, 4) * config.columns * 64
-        return filters + 128 + box + (config.columns // 32 * _PLANE.value if self.pool else box)
+        return filters + 128 + box + (config.columns // 32 * _PLANE.value if self.pool else box + 1024)
 
     def traffic(self, config: FusedConfig) -> float:
         return self._bytes
