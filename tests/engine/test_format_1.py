@@ -6,15 +6,23 @@ operator, from an opset on.
 """
 
 import dataclasses
+import importlib
+import pkgutil
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import weldnn
-from tests.net.support import SHAPE, WEIGHTS, frame
-from weldnn.engine import names
+from tests.net.support import SHAPE, WEIGHTS, assert_mixed, frame, mixer
+from weldnn.engine import names, plans, records
 from weldnn.formats.onnx import table
+from weldnn.graph.custom import HostLayer
+from weldnn.graph.op import Op
+from weldnn.graph.ops.heads import Apply
+from weldnn.graph.ops.preprocessing import Prepare, ReadPictures
+from weldnn.net import ties
 from weldnn.plan.plan import Schedule
 
 HERE = Path(__file__).parent
@@ -60,12 +68,48 @@ def test_every_onnx_attribute_of_format_1_is_still_read():
         assert converter and set(attributes) <= converter.attributes.keys(), f"{op_type} of opset {opset} has changed"
 
 
-def test_plans_are_laid_out_as_in_format_1():
-    """If this fails, either keep the layout or change `plans.LAYOUT`. Saved plans get a new field's default."""
+def test_plans_are_laid_out_as_their_number_says():
+    """If this fails, either keep the layout or change `plans.LAYOUT`."""
+    added = {"plan.plan.Descriptor": ["box"], "plan.plan.Launch": ["shared", "cluster"]}
     for saved, *written in pinned("format_1.txt"):
         if saved.startswith("plan."):
-            fields = saved_fields(class_saved_as(saved))
-            assert [field.name for field in fields[: len(written)]] == written
-            assert all(field.default in (0, ()) for field in fields[len(written) :])
-    flags = {"BACKWARDS": 1, "RELEASE_EARLY": 2, "RELEASE_LATE": 4, "PREFETCH": 8, "OVERLAP": 16}
-    assert {name: Schedule[name] for name in flags} == flags
+            assert [field.name for field in saved_fields(class_saved_as(saved))] == written + added.get(saved, [])
+    flags = {"BACKWARDS": 1, "RELEASE_EARLY": 2, "RELEASE_LATE": 4, "PREFETCH": 8, "OVERLAP": 16, "KEEP_SHARED": 32}
+    assert {flag.name: flag.value for flag in Schedule} == flags
+    assert plans.LAYOUT == 2
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_plans_of_the_first_layout_run_as_they_were_saved(stand_in, monkeypatch, tmp_path):
+    first = {saved: written for saved, *written in pinned("format_1.txt") if saved.startswith("plan.")}
+
+    def encode(value, writer, whole=records.encode):
+        if isinstance(data := whole(value, writer), dict) and data.get("class") in first:
+            data["fields"] = {name: data["fields"][name] for name in first[data["class"]]}
+        return data
+
+    with monkeypatch.context() as patch, weldnn.load(mixer(), device="cuda", shapes=[SHAPE]) as net:
+        patch.setattr(plans, "LAYOUT", 2212114378)
+        patch.setattr(records, "encode", encode)
+        net.save(tmp_path / "e")
+    assert b'"traffic"' in (contents := (tmp_path / "e").read_bytes()) and b'"cluster"' not in contents
+    with weldnn.load(tmp_path / "e", device="cuda") as net:
+        assert_mixed(net.run(frame()), frame())
+
+
+def operators(kind=Op):
+    return {kind}.union(*map(operators, kind.__subclasses__()))
+
+
+def test_every_operator_has_a_saved_name_that_is_pinned():
+    for module in pkgutil.walk_packages(weldnn.__path__, "weldnn."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    own = {kind for kind in operators() if kind.__module__.startswith("weldnn.")}
+    own.remove(ties._Following)  # It exists only while a reference is worked out.
+    own -= {Apply, Prepare, ReadPictures}  # They call code or read by address, which a file must not make weldnn do.
+    own.remove(HostLayer)  # It is the user's code.
+    listed = {line[0] for line in pinned("format_1.txt")}
+    assert len(own) > 50
+    assert [kind for kind in own if names.name_of(kind) not in listed] == []
+    assert all(names.name_of(class_saved_as(name)) == name for name in names._PLACES)

@@ -12,9 +12,11 @@ from weldnn.engine.records import Decoder, encode
 from weldnn.plan.kernel import Group, Kernel
 from weldnn.runtime.gpu import Gpu
 
-LAYOUT = 2212114378
-"""Any other number has saved plans built anew. Change it if a saved field of a plan goes or changes its meaning, as
-for a constant's key and the way in which arguments reach kernels. A new field's default must suit saved plans."""
+LAYOUT = 2
+"""Change it with the fields of a plan, or with their meaning, that of a constant's key, or the way in which arguments
+reach kernels. An earlier release then builds the plans anew."""
+_USABLE = LAYOUT, 2212114378
+"""The first layout only lacks fields, whose defaults suit it."""
 
 
 def encode_plans(executables: Iterable[Any], writer: Writer) -> tuple[dict[str, Any], list[Piece]]:
@@ -52,7 +54,7 @@ def obstacle(saved: dict[str, Any] | None, gpu: Gpu, reader: Reader) -> str | No
         return "holds no GPU plan"
     if (saved["arch"], saved.get("code", saved["arch"])) != (gpu.real_arch, gpu.arch):
         return f"was built for {saved['name']} (sm_{saved['arch']}), and this is {gpu.name} (sm_{gpu.real_arch})"
-    if saved["layout"] != LAYOUT:
+    if saved["layout"] not in _USABLE:
         return "has plans from another release of weldnn"
     if gpu.driver < 13000 and _cuda_release(reader) >= 13:
         return "was assembled with CUDA 13, which needs release 580 of the NVIDIA driver"
