@@ -10,6 +10,7 @@ import weldnn
 from tests.harness import Case, Forced, assert_close
 from tests.kernels.eight_bits import FP8, STEP, assert_near_in_fp8, assert_within_a_step, layer, quantized, weights
 from tests.kernels.test_configs import CONVS, residual
+from tests.kernels.test_random_layers import SEEDS
 from tests.passes.test_random_graphs import WIDE
 from tests.stand_in.product import specialise_warps
 from tests.toolchain.test_compile import compile_all
@@ -64,9 +65,10 @@ FORMS = [
 
 
 def configs_of(forced):
+    """Of the last convolution."""
     if forced.target.arch != 90:
         pytest.skip("only compute capability 9.0 has wgmma")
-    task = forced.task(Convolution)
+    *_, task = (work.task for work in forced.lowered.work if isinstance(work.task, Convolution))
     return task, sorted(set(search.configs(Extents.of(task.problem), forced.target)))
 
 
@@ -85,6 +87,31 @@ def test_any_form(cuda, seed):
     forced = Forced(Case(LAYERS[name]), cuda, precision, sms=draw.choice([sms, 3, 6, 132]))
     task, configs = configs_of(forced)
     forced.check(task, Choice(draw.choice(configs), specialized=seed % 2 == 0), runs=2)
+
+
+def random_axis(draw, most_taps, longest):
+    """Its size, taps, stride, dilation and padding."""
+    taps, stride, dilation = draw.randint(1, most_taps), draw.choice([1, 1, 2, 2, 3, 4]), draw.choice([1, 1, 1, 2, 3])
+    span = (taps - 1) * dilation + 1
+    padding = draw.randint(0, span), draw.randrange(span)
+    return max(draw.randint(1, longest), span - sum(padding)), taps, stride, dilation, padding
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_window_on_a_slice_of_channels(kernel_device, seed):
+    draw = random.Random(seed)
+    limits = draw.choice([[(7, 100)], [(4, 14), (6, 14)], [(6, 14), (4, 14)], [(3, 5)] * 3])
+    sizes, taps, strides, dilations, padding = zip(*(random_axis(draw, *limit) for limit in limits), strict=True)
+    channels, filters = draw.choice([16, 24, 40, 72]), draw.choice([16, 21, 48, 64, 100, 136])
+
+    def layers(t):
+        x = t.slice(t.mix(t.x(draw.randint(1, 3), 8, *sizes), 8, 8 + channels, len(sizes)), 1, 8, None)
+        return t.conv(x, t.w(filters, channels, *taps), stride=strides, dilation=dilations, padding=padding)
+
+    forced = Forced(Case(layers), kernel_device, draw.choice(["fp16", "bf16", "tf32"]), sms=draw.choice([2, 3, 6, 12]))
+    task, configs = configs_of(forced)
+    halo = draw.choice(sorted({config.halo for config in configs}))
+    forced.check(task, Choice(draw.choice([config for config in configs if config.halo == halo]), seed % 2 == 0))
 
 
 @pytest.mark.parametrize("dtype", [np.int8, FP8])
