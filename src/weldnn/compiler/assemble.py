@@ -46,7 +46,7 @@ class Assembly:
         self._faults: list[str] = []
         self._writers: dict[Contents, set[int]] = defaultdict(set)
 
-    def add(self, work: Work, choice: Choice, schedule: int = 0) -> "Encoding":
+    def add(self, work: Work, choice: Choice) -> "Encoding":
         call = work.task.call(choice.config)
         encoding = Encoding(self, work, call, choice.specialized)
         touched = encoding.reads + encoding.writes
@@ -60,7 +60,6 @@ class Assembly:
             reads=frozenset([self.storages[tensor.storage] for tensor in encoding.reads]),
             writes=frozenset([self.storages[tensor.storage] for tensor in encoding.writes + encoding.private]),
             after=tuple(sorted(after)),
-            schedule=schedule,
             names=work.names,
             label=work.label,
             flops=work.task.flops,

@@ -74,8 +74,7 @@ def _is_last(problem: ConvProblem) -> bool:
 
 def _by_channel(out: Epilogue) -> bool:
     """Whether it treats all pixels alike and stores nothing, so that it can be applied to any of them, and again."""
-    varies = (mode.stride for x in out.operands if isinstance(x, Tensor) for mode in out.frame.modes(x.layout)[0])
-    return not out.stored and not any(varies)
+    return not out.stored and not out.varies_by_row
 
 
 def _chains(run: _Run, problems: list[ConvProblem]) -> Iterator[Task[Any]]:

@@ -73,7 +73,7 @@ def at_other_sizes(lowered: Lowered, target: Target) -> Iterator[Kernel]:
 def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:
     assembly = Assembly()
     for work, choice in zip(lowered.work, choices, strict=True):
-        assembly.add(work, choice, int(DEFAULT_SCHEDULE))
+        assembly.add(work, choice)
     return Planned(scheduled(assembly.finish(lowered.inputs, lowered.outputs), DEFAULT_SCHEDULE), assembly.packings)
 
 

@@ -110,6 +110,12 @@ class Epilogue:
         return sum([isinstance(x, Tensor) for x in self.operands]) - len(self.residuals)
 
     @property
+    def varies_by_row(self) -> bool:
+        """Whether any operand does."""
+        tensors = [x for x in self.operands if isinstance(x, Tensor)]
+        return any(mode.stride for x in tensors for mode in self.frame.modes(x.layout)[0])
+
+    @property
     def effort(self) -> int:
         """Its instructions for each result, roughly."""
         return sum([1 if getattr(step.op, "function", "add") in _SIMPLE else 7 for step in self.steps])

@@ -92,11 +92,16 @@ def in_waves(
     return at_memory_speed(traffic, waves * (sum(busy) + latency), *[each * time for time in busy])
 
 
+def slowest(*times: float) -> float:
+    """Of limits that overlap. Near a tie, the whole is slower than either."""
+    return sum([time**4 for time in times]) ** 0.25
+
+
 def at_memory_speed(traffic: float, *others: float) -> float:
-    """A launch that moves these bytes, and has these other limits. Near a tie, it is slower than either."""
+    """A launch that moves these bytes, and has these other limits."""
     cached = 1 / (1 + (traffic / 1e6 / COSTS.cached_megabytes) ** 4)  # The share that the L2 cache holds.
     moving = traffic / 1e6 * (cached * COSTS.cached_megabyte + (1 - cached) * COSTS.megabyte)
-    return sum([time**4 for time in (moving, *others)]) ** 0.25
+    return slowest(moving, *others)
 
 
 def in_lines(traffic: int, columns: int, width: int, size: int) -> float:

@@ -123,9 +123,7 @@ def run_of(problem: ConvProblem, columns: int) -> int:
 
 
 def _is_by_filter(out: Epilogue) -> bool:
-    tensors = [x for x in out.operands if isinstance(x, Tensor)]
-    varies = (mode.stride for x in tensors for mode in out.frame.modes(x.layout)[0])
-    return all(x.storage.kind == "constant" for x in tensors) and not any(varies)
+    return all(x.storage.kind == "constant" for x in out.operands if isinstance(x, Tensor)) and not out.varies_by_row
 
 
 def filters_of(operand: Operand, columns: int, step: int, run: int) -> TensorMap:

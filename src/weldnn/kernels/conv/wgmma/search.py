@@ -9,7 +9,7 @@ from weldnn.graph.types import Shape
 from weldnn.graph.window import Window
 from weldnn.kernels.common.call import Target, cdiv
 from weldnn.kernels.conv import tma
-from weldnn.kernels.conv.costs import COSTS, at_memory_speed, in_lines
+from weldnn.kernels.conv.costs import COSTS, at_memory_speed, in_lines, slowest
 from weldnn.kernels.conv.extents import Extents
 from weldnn.kernels.conv.problem import WgmmaConfig
 from weldnn.kernels.conv.wgmma import geometry
@@ -196,7 +196,7 @@ def _multiplying(problem: Extents, config: WgmmaConfig, memory: geometry.Memory,
     in_flight = min(config.stages - 0.5, math.inf if config.resident else (config.filter_stages - 1) / taps)
     waiting = max(0, steps - in_flight * alone) / in_flight * COSTS.wgmma_latency / config.together
     stepping = steps * (COSTS.wgmma_step + taps * (not config.resident) * COSTS.wgmma_filter_step) / config.together
-    return _slowest(products * config.columns * COSTS.wgmma_products, in_shared, loading, waiting, stepping)
+    return slowest(products * config.columns * COSTS.wgmma_products, in_shared, loading, waiting, stepping)
 
 
 def _storing(problem: Extents, config: WgmmaConfig) -> tuple[float, float]:
@@ -216,7 +216,7 @@ def microseconds(problem: Extents, config: WgmmaConfig, target: Target) -> float
     usable = target.sms - (config.split_k > 2) * (config.split_k - 1) * target.sms // 40  # Clusters leave SMs over.
     each = cdiv(tiles, min(config.programs * pair, usable) or usable)
     main, (busy, storing) = _multiplying(problem, config, memory, each == 1), _storing(problem, config)
-    turn = _slowest(main, busy, (main + storing) / (config.teams * config.together))
+    turn = slowest(main, busy, (main + storing) / (config.teams * config.together))
 
     # Where it cannot start beside the launch before, its filters are not loaded ahead.
     is_large = 2 * max(memory.size, config.claimed) > target.shared_memory
@@ -228,7 +228,3 @@ def microseconds(problem: Extents, config: WgmmaConfig, target: Target) -> float
         once += COSTS.wgmma_merging + config.split_k * config.columns * 0.064 * COSTS.wgmma_thousand_merged
     traffic = in_lines(problem.traffic, config.columns, problem.width, problem.element.size)
     return once + at_memory_speed(traffic, (each - 1) * turn + main + storing)
-
-
-def _slowest(*times: float) -> float:
-    return sum([time**4 for time in times]) ** 0.25
