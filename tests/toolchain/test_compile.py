@@ -198,6 +198,11 @@ def test_specialised_warps_store_whole_runs_and_have_their_tensor_maps(sample):
     assert code.count("cvta.param") >= code.count(".param .align 64 .b8") > 0
 
 
+@pytest.mark.parametrize(("sample", "spends"), [("reduce", True), ("softmax mean", True), ("pool", False)])
+def test_only_kernels_that_ask_may_spend_registers(sample, spends):
+    assert ptx(sample, 90).count(".minnctapersm 1") == spends
+
+
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_the_tuners_comparison_compiles(arch):
     ((outputs, _),) = compile_all([trial.comparison(FP16, 1000).launch.kernel], arch)

@@ -24,6 +24,7 @@ import triton.language as tl
 from weldnn.errors import DeviceError
 from weldnn.kernels.common import hopper
 from weldnn.kernels.common.codegen import HEADER, INTRINSICS
+from weldnn.kernels.common.intrinsics import LOW_OCCUPANCY
 from weldnn.plan.kernel import Binary, Fixed, Generated, Group, Kernel, Parameter, Variable
 from weldnn.plan.plan import Launch
 from weldnn.toolchain import warps
@@ -187,6 +188,10 @@ def _for_all_warps(ptx: str, kernel: Kernel) -> str:
     return ptx
 
 
+def _alone_on_an_sm(ptx: str) -> str:
+    return ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid")
+
+
 def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each stage's output, such as "ptx" and "cubin", and the metadata. Triton's own cache on disk is left out."""
     from triton._C.libtriton import ir
@@ -228,14 +233,15 @@ def compile_stages(kernel: Kernel, arch: int, host: Host | None = None) -> tuple
         module = stage(module, metadata)
         if name == "ptx" and kernel.cached:  # Triton has no option for it.
             module = module.replace("cp.async.cg.", "cp.async.ca.")
+        if name == "ptx" and LOW_OCCUPANCY.value in module:
+            module = _alone_on_an_sm(module)
         if name == "ptx" and function.is_gluon():
             assert not metadata["shared"], "a warp's program may not use Triton's shared memory"
             module, metadata["num_warps"] = _for_all_warps(module, kernel), kernel.warps
         outputs[name] = module
     # The assembler may spill to fit one more program on an SM. That stays only on sm_90, where it was timed.
-    # A recurrent layer has fewer programs than there are SMs, so it never gains.
-    if (arch != 90 or kernel.name == "recurrent") and resources(outputs["cubin"]).get("STACK"):
-        outputs["cubin"] = stages["cubin"](outputs["ptx"].replace(".reqntid", ".minnctapersm 1\n.reqntid"), metadata)
+    if arch != 90 and LOW_OCCUPANCY.value not in outputs["ptx"] and resources(outputs["cubin"]).get("STACK"):
+        outputs["cubin"] = stages["cubin"](_alone_on_an_sm(outputs["ptx"]), metadata)
     return outputs, metadata
 
 

@@ -11,6 +11,8 @@ BACKWARDS = tl.constexpr(int(Schedule.BACKWARDS))
 RELEASE_EARLY = tl.constexpr(int(Schedule.RELEASE_EARLY))
 RELEASE_LATE = tl.constexpr(int(Schedule.RELEASE_LATE))
 PREFETCH = tl.constexpr(int(Schedule.PREFETCH))
+LOW_OCCUPANCY = tl.constexpr("// needs no occupancy")
+"""What the toolchain looks for in the PTX."""
 
 
 def arch(_semantic: Any = None) -> tl.constexpr:
@@ -51,6 +53,13 @@ def release(schedule: tl.tensor) -> None:
     if arch() >= 90:
         if (schedule & RELEASE_LATE) != 0:
             tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def spend_registers() -> None:
+    """Lets the assembler keep all loads in flight. It may else wait for each in turn, to fit more programs on an SM."""
+    if arch():
+        tl.inline_asm_elementwise(LOW_OCCUPANCY, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 from weldnn.graph.window import Window
 from weldnn.kernels.common.access import Epilogue, fetch, finish, tile
 from weldnn.kernels.common.call import Aligned, Call, Real, Size, Target, Task, cdiv
-from weldnn.kernels.common.intrinsics import load_numbers, prefetch, program, release, wait
+from weldnn.kernels.common.intrinsics import load_numbers, prefetch, program, release, spend_registers, wait
 from weldnn.kernels.common.tensor import Tensor, traffic_of
 from weldnn.kernels.common.tiles import tile_width, tiles
 from weldnn.kernels.common.window import UNIT_AXIS, check_axes, window_axes
@@ -63,6 +63,8 @@ def depthwise(
     start += c // MULTIPLIER
     weights = tl.broadcast_to(w + c, (BM, BN))
     live = c < readable
+    if across.taps > UNROLL and RUN <= 2:  # A wide window on few pixels.
+        spend_registers()
     wait(schedule)
 
     totals: tl.tuple = ()

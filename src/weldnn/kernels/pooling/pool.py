@@ -11,10 +11,12 @@ from weldnn.graph.ops.pool import AveragePool, MaxPool, lowest
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, filled, store, tile
 from weldnn.kernels.common.call import Aligned, Call, Real, Size, Target, Task
-from weldnn.kernels.common.intrinsics import begin, load_numbers, widen
+from weldnn.kernels.common.intrinsics import load_numbers, program, spend_registers, wait, widen
 from weldnn.kernels.common.tensor import Tensor
 from weldnn.kernels.common.tiles import Tile, tiled, tiles
 from weldnn.kernels.common.window import check_axes, origins, shifts, window_axes
+
+_FEW_TAPS = tl.constexpr(9)
 
 
 @triton.jit
@@ -38,13 +40,16 @@ def pool(
     BN: tl.constexpr,
 ) -> None:
     """KIND is "max", "plane" or "flat" (max with those indices), "mean" or "padded mean", which stops at `ends`."""
-    m, c, rows, columns = tile(begin(schedule), height, width, BM, BN)
+    m, c, rows, columns = tile(program(schedule), height, width, BM, BN)
     n, starts = origins(m, axes)
     start = x + n * picture + c
     MEAN: tl.constexpr = KIND == "mean" or KIND == "padded mean"
     result = tl.zeros((BM, BN), tl.float32) if MEAN else filled(x, LOWEST, BM, BN)
     where = tl.full((BM, BN), -1, m.dtype)
     count = m * 0
+    if TAPS > _FEW_TAPS:
+        spend_registers()
+    wait(schedule)
     for tap in tl.range(TAPS, loop_unroll_factor=TAPS if TAPS <= 27 else 4):
         places = shifts(tap, axes)
         inside, counted, offset, position = rows, rows, m * 0, m * 0
@@ -86,10 +91,16 @@ class Pooling(Task[Tile]):
     def check_limits(self) -> None:
         check_axes(self.op.window, self.x.shape[2:])
 
+    def _tiles(self, height: int, target: Target) -> list[Tile]:
+        """A wide window is bound by what one thread must do, so there the smallest comes first."""
+        found = tiles(height, self.out.width, target, 64)
+        return sorted(found, key=lambda t: t.rows * t.columns) if self.op.window.taps > _FEW_TAPS.value else found
+
     def configs(self, target: Target) -> Sequence[Tile]:
-        return sorted(
-            tiles(self.out.frame.height, self.out.width, target, 64), key=lambda t: t.rows * t.columns != 1024
-        )
+        return self._tiles(self.out.frame.height, target)
+
+    def usual(self, target: Target) -> Sequence[Tile]:
+        return [self._tiles(height, target)[0] for height in (1 << 6, 1 << 20)]
 
     def call(self, config: Tile) -> Call:
         op, x = self.op, self.x

@@ -15,7 +15,7 @@ from weldnn.graph.elements import FP32, Element
 from weldnn.graph.ops.recurrent import ACTIVATIONS, GATES, Recurrent, bad_lengths
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.call import Call, Fault, Scratch, Size, Target, Task, Written, cdiv, power_of_two
-from weldnn.kernels.common.intrinsics import begin, dot, narrow, release, widen
+from weldnn.kernels.common.intrinsics import begin, dot, narrow, release, spend_registers, widen
 from weldnn.kernels.common.tensor import Tensor
 
 SIGMOID, TANH, RELU, SOFTPLUS, LEAKY_RELU, _ = map(tl.constexpr, range(len(ACTIVATIONS)))
@@ -147,6 +147,7 @@ def recurrent(
     BK: tl.constexpr,
 ) -> None:
     """Every tensor is dense. The weights are (directions, gates, hidden, depth)."""
+    spend_registers()
     index = begin(schedule)
     direction = index % DIRECTIONS
     m = (index // DIRECTIONS * BM + tl.arange(0, BM))[:, None]

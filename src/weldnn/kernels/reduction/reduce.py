@@ -16,7 +16,15 @@ from weldnn.graph.ops.reduce import Normalize, neutral
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Reader, filled, read, store
 from weldnn.kernels.common.call import Aligned, Call, Counters, Real, Scratch, Size, Target, Task, cdiv, power_of_two
-from weldnn.kernels.common.intrinsics import arrives_last, begin, quick_reciprocal, release, widen
+from weldnn.kernels.common.intrinsics import (
+    arrives_last,
+    program,
+    quick_reciprocal,
+    release,
+    spend_registers,
+    wait,
+    widen,
+)
 
 
 class Config(NamedTuple):
@@ -60,10 +68,11 @@ def along_rows(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _start(schedule: tl.tensor, height: int, length: int, parts: int, BM: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
     """This program's tile, its rows with their mask, which part it does, that part's first columns and its steps."""
-    index = begin(schedule)
+    index = program(schedule)
     block, part = index // parts, index % parts
     m = (block * BM + tl.arange(0, BM))[:, None]
     steps = (length + BN * parts - 1) // (BN * parts)
+    wait(schedule)
     return block, m, m < height, part, (part * steps * BN + tl.arange(0, BN))[None, :], steps
 
 
@@ -93,6 +102,7 @@ def reduce(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
+    spend_registers()
     block, m, rows, part, c, steps = _start(schedule, height, length, parts, BM, BN)
     empty = filled(x[1], NEUTRAL, BM, BN)
     lanes = empty

@@ -10,7 +10,7 @@ from weldnn.graph.ops.reduce import Normalize, Softmax
 from weldnn.graph.types import require
 from weldnn.kernels.common.access import Epilogue, Reader, fetch, finish, read, store, tile
 from weldnn.kernels.common.call import Aligned, Call, Real, Target, Task, power_of_two
-from weldnn.kernels.common.intrinsics import begin, widen
+from weldnn.kernels.common.intrinsics import begin, spend_registers, widen
 from weldnn.kernels.common.tiles import Tile, tiled
 from weldnn.kernels.reduction.reduce import contiguous_rows, normalizing_factor
 
@@ -75,6 +75,7 @@ def row_statistic(
     columns = c < width
     value = widen(read(x, m, c, rows, columns))
     if bins is not None:
+        spend_registers()
         value = tl.where(columns, value, float("-inf"))
         powers = tl.exp(value - tl.max(value, 1, keep_dims=True))
         total = tl.sum(powers * read(bins, m, c, rows, columns), 1, keep_dims=True)
