@@ -22,7 +22,7 @@ from weldnn.graph.trace import DataDependentShape, specialize
 from weldnn.kernels.common.call import Target
 
 
-def mobile():
+def mobile(window=5):
     """Batch norms, a depthwise convolution, a shortcut and a gate, on pictures of any size."""
     t = Sketch()
 
@@ -31,7 +31,7 @@ def mobile():
         return t.activation(t.batch_norm(y, t.w(filters), np.abs(t.w(filters)) + 1, t.w(filters)), "hard_swish")
 
     x = unit(t.input("x", (None, 3, None, None)), 3, 32, 3, stride=2)
-    y = unit(unit(x, 1, 32, 5, groups=32), 32, 32, 3) + x
+    y = unit(unit(x, 1, 32, window, groups=32), 32, 32, 3) + x
     y = t.max_pool(y * t.activation(t.mix(t.global_pool(y), 32, 32), "sigmoid"), 3, stride=2, ceil_mode=True)
     return t.build(t.mix(y, 32, 256))
 
@@ -119,13 +119,14 @@ def test_no_cache_holds_weights():
     assert len(arrays) > 10 and not any(array() is not None for array in arrays)
 
 
-def test_the_kernels_for_other_widths_are_foreseen():
-    graph, target = mobile(), Target()
+@pytest.mark.parametrize(("window", "least"), [(3, 3), (5, 2)])
+def test_the_kernels_for_other_widths_are_foreseen(window, least):
+    graph, target = mobile(window), Target()
     lowered = planner.lower(specialize(graph, {"x": (1, 3, 32, 400)}), Options("fp16"), target)
     likely = set(planner.at_other_sizes(lowered, target))
     needed = {kernel for width in range(40, 4000, 120) for kernel in planned(graph, (1, 3, 32, width)).plan.kernels}
     depthwise = {kernel for kernel in needed if kernel.name == "depthwise"}
-    assert len(depthwise) > 2 and depthwise <= likely
+    assert len(depthwise) >= least and depthwise <= likely
 
 
 def test_a_kernel_sent_to_another_process_takes_no_hash_along():

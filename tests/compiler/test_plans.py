@@ -164,16 +164,17 @@ def test_views_address_what_numpy_does():
     assert views > 1600
 
 
-def test_only_launches_that_load_their_weights_ahead_are_released_early():
+@pytest.mark.parametrize(("side", "is_tiny"), [(9, True), (160, False)])
+def test_only_launches_that_are_tiny_or_load_their_weights_ahead_are_released_early(side, is_tiny):
     def draw(t):
-        x = t.conv(t.conv(t.x(1, 32, 9, 9), t.w(32, 32, 3, 3)), t.w(32, 1, 3, 3), groups=32)
+        x = t.conv(t.conv(t.x(1, 32, side, side), t.w(32, 32, 3, 3)), t.w(32, 1, 3, 3), groups=32)
         return t.conv(x, t.w(32, 32, 3, 3))
 
     def flags(precision, flag):
         return [bool(launch.schedule & flag) for launch in Case(draw).plan(precision).launches[:3]]
 
     assert Case(draw).kernels("fp16") == ["pointwise", "conv_wgmma", "depthwise", "conv_wgmma"]
-    assert flags("fp16", Schedule.RELEASE_EARLY) == [True, False, True]
-    assert flags("fp16", Schedule.RELEASE_LATE) == [False, True, False]
+    assert flags("fp16", Schedule.RELEASE_EARLY) == [True, is_tiny, True]
+    assert flags("fp16", Schedule.RELEASE_LATE) == [False, not is_tiny, False]
     assert all(flags("fp16", Schedule.KEEP_SHARED))
     assert not any(flags("fp32", Schedule.RELEASE_EARLY | Schedule.KEEP_SHARED))

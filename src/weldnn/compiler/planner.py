@@ -21,8 +21,8 @@ from weldnn.plan.plan import Launch, Plan, Schedule
 
 RELEASE_AS_SUITS = Schedule.RELEASE_EARLY | Schedule.RELEASE_LATE
 DEFAULT_SCHEDULE = Schedule.OVERLAP | RELEASE_AS_SUITS | Schedule.PREFETCH | Schedule.BACKWARDS | Schedule.KEEP_SHARED
-_SHORT = 8 << 20
-"""The traffic up to which a launch gains more by overlapping than by the L1 cache."""
+_SHORT, _TINY = 8 << 20, 2 << 20
+"""The traffic up to which a launch gains more by overlapping than by the L1 cache, and gains by starting up early."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +81,15 @@ def scheduled(plan: Plan, schedule: int) -> Plan:
     """The plan with these flags on the launches that they suit.
 
     With `BACKWARDS`, each goes against its latest producer. Launches with specialised warps, which size their shared
-    memory, load their weights while they wait. So with both releases, only those are released early. `KEEP_SHARED` is
-    for them and for short launches among them.
+    memory, load their weights while they wait. So with both releases, only those are released early, and tiny launches
+    among them. `KEEP_SHARED` is for them and for short launches among them.
     """
     launches: list[Launch] = []
     backwards, keep, early, late = map(int, (Schedule.BACKWARDS, Schedule.KEEP_SHARED, *RELEASE_AS_SUITS))
-    schedule = int(schedule) & ~(0 if any(launch.shared for launch in plan.launches) else keep)
-    before_others = {earlier for launch in plan.launches if not launch.shared for earlier in launch.after}
+    mixed = any(launch.shared for launch in plan.launches)
+    schedule = int(schedule) & ~(0 if mixed else keep)
+    others = (launch for launch in plan.launches if not (launch.shared or (mixed and launch.traffic <= _TINY)))
+    before_others = {earlier for launch in others for earlier in launch.after}
     for index, launch in enumerate(plan.launches):
         turn = launch.after and not launches[launch.after[-1]].schedule & backwards
         flags = schedule & ~(0 if turn else backwards) & ~(keep if launch.traffic > _SHORT and not launch.shared else 0)

@@ -63,7 +63,7 @@ def depthwise(
     start += c // MULTIPLIER
     weights = tl.broadcast_to(w + c, (BM, BN))
     live = c < readable
-    if across.taps > UNROLL and RUN <= 2:  # A wide window on few pixels.
+    if across.taps > UNROLL and RUN <= 4:  # A wide window. Longer runs are for many pixels.
         spend_registers()
     wait(schedule)
 
@@ -139,12 +139,15 @@ class Depthwise(Task[Config]):
         if target.interpreted:
             run = self._runs()[0]
             return [Config(*tiles(self._strips(run), self.out.width, target)[0], run)]
-        return _ranked(self._programs(target), 2 * target.sms)
+        is_small = self.out.frame.height * self.out.width <= 4096 * target.sms
+        ranked = _ranked(self._programs(target), 2 * target.sms)
+        return list(dict.fromkeys(self._for_few_pixels(target) + ranked)) if is_small else ranked
 
     def usual(self, target: Target) -> Sequence[Config]:
         """The choices for 16 times fewer pixels to 16 times more."""
         programs = self._programs(target)
-        return list(dict.fromkeys(_ranked(programs, 2 * target.sms * 2 ** (n / 4))[0] for n in range(-16, 17)))
+        firsts = [_ranked(programs, 2 * target.sms * 2 ** (n / 4))[0] for n in range(-16, 17)]
+        return list(dict.fromkeys(firsts + self._for_few_pixels(target)))
 
     def estimate(self, target: Target) -> float:
         return at_memory_speed(traffic_of(self), 1.5 + self.flops / (1.1e5 * target.sms))
@@ -154,6 +157,11 @@ class Depthwise(Task[Config]):
         if not (len(output) > 2 and window.dilations[-2] == 1 and window.size[-2] > window.strides[-2]):
             return [1]
         return [run for run in (4, 2, 7, 8, 1) if cdiv(output[-2], run) * run <= 1.15 * output[-2]]
+
+    def _for_few_pixels(self, target: Target) -> list[Config]:
+        """A wide window is then bound by one thread's work, which is least for two rows of two channels."""
+        suits = target.arch == 90 and self.window.taps > 9 and 2 in self._runs()
+        return _tiles(self.out.width, self.x.element.size, 2, 4) if suits else []
 
     def _programs(self, target: Target) -> list[tuple[Config, int]]:
         """Each configuration, the best for a large tensor first, with the programs that it takes."""

@@ -264,19 +264,30 @@ def _untuned_configs(problem: Extents, target: Target) -> list[ConvConfig]:
     return configs
 
 
+def _for_one_step(problem: Extents, target: Target) -> list[ConvConfig]:
+    """A small product that is done in one step, such as a gate's, ends sooner with the older instructions."""
+    plain = problem.element.is_half and problem.groups == problem.windows[0].taps == 1 and not problem.made
+    suits = target.arch == 90 and plain and sum(problem.depths) <= 64
+    return _fitted(problem, target, [(16, 64, 256, 4, 4)], max(problem.depths)) if suits else []
+
+
 @functools.lru_cache(maxsize=1024)
 def untuned(problem: Extents, target: Target) -> ConvConfig:
     if target.interpreted:
         depth = max(problem.depths)
         rows, columns, depth = (min(max(power_of_two(n), 16), 512) for n in (problem.pixels, problem.width, depth))
         return ConvConfig(rows, columns, max(depth, problem.element.least_depth), 4, 1)
+    for config in _for_one_step(problem, target):
+        if _programs(problem, config) <= 4 * target.sms:
+            return config
     return min(_untuned_configs(problem, target), key=lambda config: (microseconds(problem, config, target), config))
 
 
 def usual(problem: Extents, target: Target) -> list[ConvConfig]:
     """One kernel serves every number of splits. Only small tiles of deep layers are split."""
     whole = [config for config in _untuned_configs(problem, target) if config.split_k == 1]
-    return whole + [c._replace(split_k=2) for c in whole if c.rows * c.columns <= 4096 and _steps(problem, c) >= 16]
+    split = [c._replace(split_k=2) for c in whole if c.rows * c.columns <= 4096 and _steps(problem, c) >= 16]
+    return whole + split + _for_one_step(problem, target)
 
 
 def _ranked(problem: Extents, target: Target, configs: Iterable[ConvConfig]) -> list[ConvConfig]:

@@ -194,8 +194,6 @@ class FusedAttention(Task[Config]):
         ]
         # A warp takes 16 queries at least. More warps would split the keys, and exchange their sums at every step.
         configs = [config._replace(warps=min(config.warps, config.queries // 16)) for config in configs]
-        if len(configs) > 1 and 8 * self._programs(configs[0]) < target.sms:
-            configs.insert(0, configs[1])
         keys = self.k.shape[-2]
         fitted = [c._replace(tail=_TAIL) for c in configs if self._takes_tail(c) and 0 < keys % c.keys <= _TAIL < keys]
         first = fitted[:1] if fitted and fitted[0]._replace(tail=0) == configs[0] else []

@@ -178,10 +178,13 @@ def moments(
     height: int,
     length: int,
     parts: int,
+    ALONE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
     """Welford's method in each lane, on distances from the group's first element: accurate however far from zero."""
+    if ALONE:
+        spend_registers()
     block, m, rows, part, c, steps = _start(schedule, height, length, parts, BM, BN)
     pivot = widen(read(x, m, m * 0, rows, rows))
     mean, squares = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
@@ -233,6 +236,11 @@ class Reduction(Task[Config]):
     def _splits(self) -> bool:
         return self.kind not in ("argmax", "argmin")
 
+    def _is_alone(self, config: Config) -> bool:
+        """Whether each program of these moments has an SM to itself. Pieces that are read again overlap others."""
+        is_large = config.split > 1 and config.rows * config.columns > 2048
+        return isinstance(self.kind, Normalize) and is_large and not self.x.again
+
     def configs(self, target: Target) -> Sequence[Config]:
         height, length, run = self.x.frame.height, self.x.frame.width, contiguous_rows(self.x)
         if target.interpreted:
@@ -256,6 +264,8 @@ class Reduction(Task[Config]):
             configs.append(Config(rows, columns, warps, split if split > 2 or length > 32 * columns else 1))
         if run >= 64 and length <= 256 and height >= 128 * target.sms:  # Many short sums, as in a batch's last pooling.
             configs.insert(0, configs.pop(5))
+        elif self._is_alone(configs[1]) and target.arch == 90:
+            configs.insert(0, configs.pop(1))
         return list(dict.fromkeys(configs))
 
     def call(self, config: Config) -> Call:
@@ -277,6 +287,7 @@ class Reduction(Task[Config]):
         if isinstance(self.kind, Normalize):
             function = moments
             arguments["eps"] = Real(self.kind.eps), Real(self.kind.eps_outside)
+            arguments["ALONE"] = self._is_alone(config)
         else:
             function = reduce if self._splits else arg_extreme
             arguments["KIND"] = self.kind.removeprefix("arg")

@@ -31,7 +31,7 @@ def two_pass_norm(
     BN: tl.constexpr,
 ) -> None:
     """`out` has x and what `statistics` stored among its operands."""
-    moments(schedule, x, statistics, None, None, eps, height, length, 1, 1, BN)
+    moments(schedule, x, statistics, None, None, eps, height, length, 1, False, 1, BN)
     tl.debug_barrier()
     m = (program(schedule) + tl.arange(0, 1))[:, None]
     rows, steps = m < height, (length + 2 * BN - 1) // (2 * BN)
