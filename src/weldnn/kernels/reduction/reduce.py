@@ -16,15 +16,7 @@ from weldnn.graph.ops.reduce import Normalize, neutral
 from weldnn.kernels.common import scalar
 from weldnn.kernels.common.access import Epilogue, Reader, filled, read, store
 from weldnn.kernels.common.call import Aligned, Call, Counters, Real, Scratch, Size, Target, Task, cdiv, power_of_two
-from weldnn.kernels.common.intrinsics import (
-    arrives_last,
-    program,
-    quick_reciprocal,
-    release,
-    spend_registers,
-    wait,
-    widen,
-)
+from weldnn.kernels.common.intrinsics import arrives_last, begin, quick_reciprocal, release, spend_registers, widen
 
 
 class Config(NamedTuple):
@@ -68,11 +60,10 @@ def along_rows(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _start(schedule: tl.tensor, height: int, length: int, parts: int, BM: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
     """This program's tile, its rows with their mask, which part it does, that part's first columns and its steps."""
-    index = program(schedule)
+    index = begin(schedule)
     block, part = index // parts, index % parts
     m = (block * BM + tl.arange(0, BM))[:, None]
     steps = (length + BN * parts - 1) // (BN * parts)
-    wait(schedule)
     return block, m, m < height, part, (part * steps * BN + tl.arange(0, BN))[None, :], steps
 
 
