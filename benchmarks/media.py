@@ -46,7 +46,8 @@ def write_video(photo, path, count, clip=60):
     pixels, short = np.asarray(_opened(photo).resize((1920 + 4 * clip, 1080))), path.with_suffix(".clip.mp4")
     with av.open(str(short), "w") as container:
         stream = container.add_stream("h264", 30, options={"preset": "veryfast"})
-        stream.width, stream.height, stream.bit_rate = 1920, 1080, 8_000_000
+        codec = stream.codec_context
+        codec.width, codec.height, codec.bit_rate = 1920, 1080, 8_000_000
         for index in range(clip):
             picture = np.ascontiguousarray(pixels[:, 4 * index : 4 * index + 1920])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))

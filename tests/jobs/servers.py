@@ -56,7 +56,7 @@ class Server:
 
         with container:
             stream = container.add_stream("h264", RATE, options={"tune": "zerolatency", "g": "10", "threads": "1"})
-            stream.height, stream.width, first = 48, 8 * BITS, None
+            stream.codec_context.height, stream.codec_context.width, first = 48, 8 * BITS, None
             for number in self._numbers(down):
                 frame, first = av.VideoFrame.from_ndarray(numbered(number), format="rgb24"), first or number
                 frame.pts = number - first

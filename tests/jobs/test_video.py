@@ -69,8 +69,7 @@ def write_patches(path, matrix=6, full=False, side=32, turn=None, **tags):
     planes = yuv(matrix, full).round().astype(np.uint8).repeat(side, 0).repeat(side, 1).transpose(2, 0, 1)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("h264", 10, options={"crf": "1"})
-        stream.height, stream.width, stream.pix_fmt = *planes.shape[1:], "yuv444p"
-        for name, value in tags.items():
+        for name, value in {"height": planes.shape[1], "width": planes.shape[2], "pix_fmt": "yuv444p", **tags}.items():
             setattr(stream.codec_context, name, value)
         if turn:
             stream.set_display_rotation(*turn)
@@ -128,6 +127,13 @@ def test_a_cut_off_video_gives_its_frames_and_then_an_error(run, name, options):
     assert done.status == 1 and f"{name}: the video is cut off or damaged; {len(frames)} frames" in fault["error"]
     assert 5 < len(frames) < len(CLASSES) and classes(frames)[:5] == CLASSES[:5].tolist()
     assert len(read(frames[0]["saved"])) == len(frames) and photo["classes"][0]["class"] == 0
+
+
+def test_an_unknown_codec_is_reported(run):
+    write_video("clip.avi", COLOURS, codec="mpeg4")
+    Path("clip.avi").write_bytes(Path("clip.avi").read_bytes().replace(b"FMP4", b"ZZZZ"))
+    done = run("colours.onnx clip.avi --json")
+    assert done.status == 1 and "clip.avi: cannot read the video: its codec is not known" in done.records[0]["error"]
 
 
 def test_a_file_that_is_no_video_is_reported(run):

@@ -91,7 +91,8 @@ def write_video(path, colours, size=(48, 64), times=None, codec="h264", rotation
     av = pytest.importorskip("av")
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, 10)
-        stream.height, stream.width, stream.pix_fmt = *size, "yuv444p" if size[0] % 2 else "yuv420p"
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *size, "yuv444p" if size[0] % 2 else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         for index, colour in enumerate(colours):

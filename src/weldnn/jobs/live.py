@@ -182,6 +182,8 @@ class Feed:
 
     def _connect(self, reopened: bool) -> str:
         """Passes on one connection's frames. Gives why it broke, or nothing if it is not to be opened again."""
+        # The options are for all protocols, so each leaves some unused.
+        warnings.filterwarnings("ignore", "The demuxer did not use", module=__name__)
         try:
             container = self._av.open(self._address, **self._opening())
         except UnicodeDecodeError:
@@ -222,10 +224,10 @@ class Feed:
     def _pass_on(self, container: Any, reader: video.Reader, reopened: bool) -> str:
         """A camera's packets lie in its own memory, so none may outlive this call."""
         stream, first, player = container.streams.video[0], self._count, _Player()
-        if not stream.codec_context:
+        if not (codec := stream.codec_context):
             return "its codec is not known"
-        if stream.width * stream.height > _MOST_FOR_ONE_THREAD:
-            stream.thread_type, stream.thread_count = "AUTO", 4
+        if codec.width * codec.height > _MOST_FOR_ONE_THREAD:
+            codec.thread_type, codec.thread_count = "AUTO", 4
         try:
             last = time.monotonic()
             for packet in container.demux(stream):

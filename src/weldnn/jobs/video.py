@@ -138,9 +138,11 @@ class Reader:
         av, count = pyav(self.path), 0
         try:
             stream = container.streams.video[0]
-            stream.thread_type = "AUTO"
+            if not (codec := stream.codec_context):
+                raise InputError(f"{self.path}: cannot read the video: its codec is not known")
+            codec.thread_type = "AUTO"
             if self._gpu:  # Each thread takes one of the decoder's few surfaces.
-                stream.thread_count = _GPU_THREADS
+                codec.thread_count = _GPU_THREADS
             self.rate = stream.guessed_rate or self.rate
             damaged, packets, end = False, 0, 0.0
             for packet in container.demux(stream):
@@ -218,8 +220,9 @@ class Writer:
             if self._container is None:
                 self._open(pixels.shape[0], pixels.shape[1], time)
             rgb, stream = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24"), self._stream
+            codec = stream.codec_context
             frame = self._converter.reformat(
-                rgb, stream.width, stream.height, stream.pix_fmt, dst_colorspace="itu709", dst_color_range="MPEG"
+                rgb, codec.width, codec.height, codec.pix_fmt, dst_colorspace="itu709", dst_color_range="MPEG"
             )
             self._last = max(self._last + 1, round((time - self._start) / _TICK))
             frame.pts, frame.time_base = self._last, _TICK
@@ -232,13 +235,14 @@ class Writer:
 
     def _open(self, height: int, width: int, time: float) -> None:
         container = self._av.open(str(self._path.absolute()), "w", format="mp4", container_options=self._options)
-        self._stream = stream = container.add_stream("h264", self._source.rate, options={"preset": "veryfast"})
-        stream.height, stream.width, stream.codec_context.time_base = height, width, _TICK
-        stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        stream.colorspace, stream.color_range, shown = _BT709, _LIMITED_RANGE, self._source.display
+        self._stream = container.add_stream("h264", self._source.rate, options={"preset": "veryfast"})
+        codec = self._stream.codec_context
+        codec.height, codec.width, codec.time_base = height, width, _TICK
+        codec.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        codec.colorspace, codec.color_range, shown = _BT709, _LIMITED_RANGE, self._source.display
         # The pixels keep the source's primaries and transfer.
-        stream.color_primaries = _BT709 if shown.primaries == _UNSPECIFIED else shown.primaries
-        stream.color_trc = _BT709 if shown.transfer == _UNSPECIFIED else shown.transfer
+        codec.color_primaries = _BT709 if shown.primaries == _UNSPECIFIED else shown.primaries
+        codec.color_trc = _BT709 if shown.transfer == _UNSPECIFIED else shown.transfer
         self._container, self._start = container, time
 
     @contextlib.contextmanager
