@@ -14,6 +14,7 @@ from weldnn.pictures.jpeg import Jpeg, ordinary_jpeg
 def soon(monkeypatch):
     for name, value in {"_WHILE_STARTING": 1, "_FILES_AT_ONCE": 2, "_WORKERS": 2, "CORES": 2}.items():
         monkeypatch.setattr(reading, name, value)
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's builds of Python.
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ other threads are idle, and fewer files than a GPU decodes.
 """
 
 import contextlib
+import ctypes
 import os
 import sys
 from collections.abc import Generator, Sequence
@@ -15,7 +16,7 @@ from weldnn.pictures.jpeg import SUFFIXES, Jpeg, ordinary_jpeg
 from weldnn.pictures.sources import CORES
 from weldnn.workers import Stopped, workers
 
-_WORKERS = 4
+_WORKERS, _CLOSE_ON_EXEC = 4, 1
 _FILES_AT_ONCE, _BYTES_AT_ONCE = 64, 24 << 20
 _WHILE_STARTING = 2048
 """About how many files the caller reads in the time that a worker takes to start."""
@@ -38,7 +39,10 @@ def read_ahead(paths: Sequence[str]) -> Generator[Jpeg | str, None, None]:
         return [Jpeg(data, path, *rest) if rest else path for path, rest in zip(some, found, strict=True)]
 
     with contextlib.ExitStack() as stack:
-        memories = [stack.enter_context(open(os.memfd_create("weldnn"), "wb")).fileno() for _ in range(2 * _WORKERS)]
+        create = ctypes.CDLL(None).memfd_create  # conda's builds of Python lack `os.memfd_create`.
+        memories = [
+            stack.enter_context(open(create(b"weldnn", _CLOSE_ON_EXEC), "wb")).fileno() for _ in range(2 * _WORKERS)
+        ]
         call = stack.enter_context(workers(descriptors=memories, at_once=_WORKERS))
         yield from paths[:_WHILE_STARTING]
         firsts = enumerate(range(_WHILE_STARTING, len(paths), _FILES_AT_ONCE))
