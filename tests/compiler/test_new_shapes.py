@@ -121,12 +121,37 @@ def test_no_cache_holds_weights():
 
 @pytest.mark.parametrize(("window", "least"), [(3, 3), (5, 2)])
 def test_the_kernels_for_other_widths_are_foreseen(window, least):
-    graph, target = mobile(window), Target()
-    lowered = planner.lower(specialize(graph, {"x": (1, 3, 32, 400)}), Options("fp16"), target)
-    likely = set(planner.at_other_sizes(lowered, target))
-    needed = {kernel for width in range(40, 4000, 120) for kernel in planned(graph, (1, 3, 32, width)).plan.kernels}
-    depthwise = {kernel for kernel in needed if kernel.name == "depthwise"}
-    assert len(depthwise) >= least and depthwise <= likely
+    shapes = [(1, 3, 32, width) for width in range(40, 4000, 120)]
+    likely, needed = kernels_foreseen_and_needed(mobile(window), (1, 3, 32, 400), shapes, "depthwise")
+    assert len(needed) >= least and needed <= likely
+
+
+def kernels_foreseen_and_needed(graph, shape, others, name):
+    lowered = planner.lower(specialize(graph, {"x": shape}), Options("fp16"), Target())
+    needed = {kernel for other in others for kernel in planned(graph, other).plan.kernels if kernel.name == name}
+    return set(planner.at_other_sizes(lowered, Target())), needed
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "width", "filters", "least"),
+    [("pointwise", 65, 32, 3), ("conv_stem", 66, 32, 3), ("conv_wgmma", 65, 8, 3)],
+)
+def test_the_kernels_for_other_alignments_of_inputs_and_outputs_are_foreseen(name, width, filters, least, batch):
+    t = Sketch()
+    x = t.conv(t.input("x", (None, 3, None, None)), t.w(32, 3, 3, 3), stride=2, padding=1)
+    graph = t.build(t.global_pool(x) if filters == 32 else t.conv(x, t.w(filters, 32, 3, 3), padding=1))
+    shapes = [(batch, 3, height, width) for height in range(49, 65)]
+    likely, needed = kernels_foreseen_and_needed(graph, shapes[0], shapes, name)
+    assert len(needed) >= least and needed <= likely
+
+
+def test_the_kernels_that_pool_other_sizes_are_foreseen():
+    t = Sketch()
+    graph = t.build(t.global_pool(t.mix(t.input("x", (1, 64, None, None)), 64, 512)))
+    shapes = [(1, 64, side, side) for side in range(4, 21)]
+    likely, needed = kernels_foreseen_and_needed(graph, (1, 64, 10, 10), shapes, "reduce")
+    assert len(needed) >= 3 and needed <= likely
 
 
 def test_a_kernel_sent_to_another_process_takes_no_hash_along():

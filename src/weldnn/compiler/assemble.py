@@ -34,6 +34,8 @@ class Choice:
     config: Any
     specialized: bool = False
     """Whether sizes are compiled in."""
+    planes: tuple[int, int] | None = None
+    """The pixels of a plane, and another number of them. The kernel is then aligned as it would be for that."""
 
 
 class Assembly:
@@ -48,7 +50,7 @@ class Assembly:
 
     def add(self, work: Work, choice: Choice) -> "Encoding":
         call = work.task.call(choice.config)
-        encoding = Encoding(self, work, call, choice.specialized)
+        encoding = Encoding(self, work, call, choice)
         touched = encoding.reads + encoding.writes
         after = self._producers([tensor.contents for tensor in touched])
         if 0 < work.behind <= len(self.launches):
@@ -121,8 +123,8 @@ class Encoding:
     written as a signature of plain tuples, each a class and its fields, by which that kernel is found.
     """
 
-    def __init__(self, assembly: Assembly, work: Work, call: c.Call, specialized: bool) -> None:
-        self._assembly, self._work, self._specialized = assembly, work, specialized
+    def __init__(self, assembly: Assembly, work: Work, call: c.Call, choice: Choice) -> None:
+        self._assembly, self._work, self._specialized, self._planes = assembly, work, choice.specialized, choice.planes
         self._takes_any_box = call.function.is_gluon()
         self._largest = 0
         """The largest size or count of elements."""
@@ -140,7 +142,7 @@ class Encoding:
         signature = Group, ((c.Size, 1, None), *self._encode(items)), tuple(names)
         if wide := self._largest >= _WIDE:
             self.arguments = [replace(x, type="i64") if _is_size(x) or x is _FLAGS else x for x in self.arguments]  # type: ignore[arg-type,call-arg]
-        elif specialized:
+        elif choice.specialized:
             self.arguments = [x for x in self.arguments if not _is_size(x)]
         function = f"{call.function.__module__.removeprefix('weldnn.kernels.')}:{call.function.__name__}"
         vector = max([tensor.element.vector for tensor in self.reads + self.writes], default=1)
@@ -157,6 +159,8 @@ class Encoding:
                 if not -self._largest <= value <= self._largest:
                     self._largest = abs(value)
                 self.arguments.append(_size(value))
+                if self._planes and value % self._planes[0] == 0:
+                    value = value // self._planes[0] * self._planes[1]
                 multiple = math.gcd(value, 16) if kind is c.Aligned else 1
                 signatures.append((c.Size, multiple, value if self._specialized else None))
             elif isinstance(argument, tuple):

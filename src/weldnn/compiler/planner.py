@@ -1,5 +1,7 @@
 """A concrete graph to a plan. Nothing here needs a GPU."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +16,7 @@ from weldnn.graph.elements import element_of
 from weldnn.graph.options import Options
 from weldnn.graph.types import Unsupported
 from weldnn.kernels.common.call import Target
-from weldnn.kernels.common.tensor import Packing
+from weldnn.kernels.common.tensor import Packing, tensors_in
 from weldnn.passes import for_kernels
 from weldnn.plan.kernel import Kernel
 from weldnn.plan.plan import Launch, Plan, Schedule
@@ -63,11 +65,14 @@ def untuned(lowered: Lowered, target: Target) -> list[Choice]:
 
 def at_other_sizes(lowered: Lowered, target: Target) -> Iterator[Kernel]:
     """The kernels that the same model is likely to need, untuned, for other input sizes."""
-    for work in (*lowered.apart, *(one.work for one in lowered.fusions)):
+    works = [*lowered.apart, *(one.work for one in lowered.fusions)]
+    for work in works:
         for config in work.task.usual(target):
-            assembly = Assembly()
-            assembly.add(work, Choice(config))
-            yield assembly.launches[0].kernel
+            yield Assembly().add(work, Choice(config)).kernel
+    for work in works:  # The caller's tensors have channels first, so their alignment follows a plane's size.
+        planes = {math.prod(x.shape[2:]) for x in tensors_in(work.task) if x.storage.kind in ("input", "output")}
+        for plane, other in itertools.product(planes - {0, 1}, (1, 2, 4, 8, 16)):
+            yield Assembly().add(work, Choice(work.task.untuned(target), planes=(plane, other))).kernel
 
 
 def assemble(lowered: Lowered, choices: Sequence[Choice]) -> Planned:

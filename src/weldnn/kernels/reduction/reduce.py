@@ -233,7 +233,15 @@ class Reduction(Task[Config]):
         return isinstance(self.kind, Normalize) and is_large and not self.x.again
 
     def configs(self, target: Target) -> Sequence[Config]:
-        height, length, run = self.x.frame.height, self.x.frame.width, contiguous_rows(self.x)
+        return self._configs(self.x.frame.width, target)
+
+    def usual(self, target: Target) -> Sequence[Config]:
+        """Where the rows are channels, the length is a number of pixels."""
+        lengths = [max(self.x.frame.width << n >> 3, 1) for n in range(7)] if contiguous_rows(self.x) > 1 else []
+        return list(dict.fromkeys(self._configs(length, target)[0] for length in lengths))
+
+    def _configs(self, length: int, target: Target) -> Sequence[Config]:
+        height, run = self.x.frame.height, contiguous_rows(self.x)
         if target.interpreted:
             columns = min(power_of_two(length), 2048)
             return [Config(min(power_of_two(height), 32768 // columns), columns, 4, 1)]
