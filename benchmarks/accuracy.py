@@ -4,11 +4,13 @@ resnet50: microsoft/resnet-50 on EliSchwartz/imagenet-sample-images. Every tenth
 yolox_nano, FastestDet: from the data folder, on lizhogn/tiny_coco_dataset. train2017 calibrates, and val2017 judges.
 
 usage: python -m benchmarks.accuracy SETS [MODEL ...] [--data FOLDER] [--device DEVICE] [--only WAY ...]
+       python -m benchmarks.accuracy SETS resnet50 --device cuda --only fp16 int8 --time 64 [--untuned]
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import logging
 import tempfile
@@ -24,6 +26,7 @@ from onnxruntime import quantization
 
 import weldnn
 from examples import classify
+from weldnn.net.measuring import program_for
 
 OPSET = 19
 """The first with fp8."""
@@ -201,27 +204,47 @@ def theirs(model, samples, kind, method):
 
 
 def ours(model, samples, precision, device):
-    net = weldnn.load(model, device=device, precision=precision, calibration=samples)
+    calibration = samples if precision in ("int8", "fp8") else None
+    net = weldnn.load(model, device=device, precision=precision, calibration=calibration)
     if scales := net._options.scales:
         sensitive = sum("rounding" in reason for reason in scales.reasons.values())
         print(f"  {precision}: {len(scales.layers)} products in 8 bits; {sensitive} read floats for accuracy's sake")
-    return lambda x: next(iter(net.run(x).values()))
+    return net
 
 
-def measure(task, ways, device):
+def only(results):
+    (y,) = results.values()
+    return y
+
+
+def print_times(model, net, inputs, exact, given):
+    """Of the same scales at other batches, with the error of those plans."""
+    settings = {"device": given.device, "precision": net.precision, "calibration": net._options.scales}
+    for batch, tune in itertools.product(given.time, (False,) if given.untuned else (False, True)):
+        x, y = (np.concatenate([arrays[i % len(arrays)] for i in range(batch)]) for arrays in (inputs, exact))
+        with weldnn.load(model, shapes=x.shape, tune=tune, **settings) as timed:
+            error = np.linalg.norm(only(timed.run(feeds := {net.inputs[0].name: x})) - y) / np.linalg.norm(y)
+            seconds = program_for(timed, feeds).gpu_seconds(feeds, 100)
+        figures = f"{seconds * 1e3:.3f} ms, {batch / seconds:,.0f} a second; outputs off by {error:.2%}"
+        print(f"    batch {batch}, {'tuned' if tune else 'untuned'}: {figures}", flush=True)
+
+
+def measure(task, given):
     samples, inputs = ([task.prepare(path) for path in paths] for paths in (task.calibration, task.judged))
     exact = None
-    for way in "fp32", *ways:
+    for way in "fp32", *given.only:
         start = time.perf_counter()
         if way in THEIRS:
-            run = theirs(task.model, samples, *THEIRS[way])
+            outputs = list(map(theirs(task.model, samples, *THEIRS[way]), inputs))
         else:
-            run = ours(task.model, samples if exact else None, way, device)
-        outputs = [run(x) for x in inputs]
+            net = ours(task.model, samples, way, given.device)
+            outputs = [only(net.run(x)) for x in inputs]
         exact = exact or outputs
         scores = ", ".join(f"{name} {100 * value:.1f}" for name, value in task.score(outputs, exact).items())
         error = np.linalg.norm(np.subtract(outputs, exact)) / np.linalg.norm(exact)
         print(f"  {way}: {scores}; outputs off by {error:.2%} ({time.perf_counter() - start:.0f} s)", flush=True)
+        if given.time and way not in ("fp32", *THEIRS):
+            print_times(task.model, net, inputs, exact, given)
 
 
 TASKS = {"resnet50": ImageNet, "yolox_nano": yolox_nano, "FastestDet": FastestDet}
@@ -232,9 +255,11 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=list(TASKS))
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", nargs="*", default=WAYS, choices=WAYS)
+    parser.add_argument("--only", nargs="*", default=WAYS, choices=("fp16", *WAYS))
+    parser.add_argument("--time", nargs="*", type=int, default=[], metavar="BATCH", help="time weldnn on the GPU too")
+    parser.add_argument("--untuned", action="store_true", help="time no tuned plans")
     given = parser.parse_args()
     logging.disable(logging.WARNING)  # onnxruntime advises to fold the batch norms, which are folded.
     for name in given.models:
         print(name, flush=True)
-        measure(TASKS[name](given), given.only, given.device)
+        measure(TASKS[name](given), given)
