@@ -1,5 +1,6 @@
 """What calibration makes of a float model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,13 @@ from tests.calibration.models import Drawing, classifier, error, normal, rounded
 from tests.formats.onnx.models import parse
 from tests.pictures.models import noise
 from weldnn.calibration.statistics import Statistics
+from weldnn.compiler import planner
 from weldnn.graph.evaluate import evaluate
 from weldnn.graph.ops.conv import Conv
+from weldnn.graph.options import Options
+from weldnn.graph.scales import Grid
 from weldnn.graph.trace import specialize
+from weldnn.kernels.common.call import Target
 from weldnn.net import calibrating
 from weldnn.net.measuring import program_for
 from weldnn.passes import simplify
@@ -147,6 +152,63 @@ def test_a_tensor_that_rounding_would_ruin_stays_in_floats():
     reasons = in_floats(net, graph, X)
     assert list(reasons) == ["stem", "contrast"] and "rounding its input would move" in reasons["contrast"]
     assert error(net.run(X)["y"], exact(graph, X)) < 0.03
+
+
+def test_a_convolution_stays_in_floats_with_the_projection_that_it_is_added_to():
+    b = Drawing()
+    x = b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16)
+    close = b.reduce(x, "mean", [1]) + x * 0.004
+    with b.layer("projection"):
+        shortcut = b.conv(close, (np.eye(16) - 1 / 16).reshape(16, 16, 1, 1) * 250)
+    y = b.unit("expand", b.unit("spatial", x, 16, 16, 3), 16, 16, plus=shortcut)
+    graph = b.build({"y": b.unit("last", y, 16, 16)})
+    reasons = in_floats(net := load(graph), graph, X)
+    assert list(reasons) == ["stem", "projection", "expand"] and "shares a launch" in reasons["expand"]
+    assert any(label.startswith("conv 1x1 + conv 1x1") for label, _ in launches(graph, net._options.scales))
+    assert error(net.run(X)["y"], exact(graph, X)) < 0.03
+
+
+def residual_blocks(activation, **parameters):
+    """With a projection, and a stream that two sums read."""
+    b = Drawing()
+
+    def unit(name, x, size=1, plus=None):
+        y = b.unit(name, x, 16, 16, size, relu=False, plus=plus)
+        with b.layer(name):
+            return b.activation(y, activation, **parameters)
+
+    x = b.unit("stem", b.input("x", ("n", 3, 8, 8)), 3, 16)
+    x = unit("expand", unit("spatial", unit("reduce", x), 3), plus=b.unit("projection", x, 16, 16, relu=False))
+    y = unit("again", unit("next", unit("inner", x), plus=x), plus=x)
+    return b.build({"y": b.unit("last", y, 16, 16)})
+
+
+def with_gains(scales):
+    random = np.random.default_rng(0)
+    tensors = {k: Grid(x.scale, x.zero, random.uniform(0.5, 1, 16).astype("f")) for k, x in scales.tensors.items()}
+    return replace(scales, tensors=tensors)
+
+
+def launches(graph, scales):
+    """Each one's label, and the elements that it stores."""
+    lowered = planner.lower(specialize(graph, {"x": X.shape}), Options("int8", scales=scales), Target())
+    return [(work.label, [y.element.name for y in work.task.out.stored]) for work in lowered.apart]
+
+
+def test_gains_add_no_step_after_a_relu_and_store_no_floats():
+    scales = load(graph := residual_blocks("relu"))._options.scales
+    found = launches(graph, with_gains(scales))
+    assert found == launches(graph, scales)
+    assert [stored for _, stored in found[1:-1]] == [["i8"]] * 7
+
+
+@pytest.mark.parametrize(
+    ("activation", "parameters"), [("relu", {}), ("clip", {"floor": -0.25, "ceiling": 1}), ("swish", {})]
+)
+def test_the_kernels_apply_gains_as_the_cpu_does(kernel_device, activation, parameters):
+    scales = with_gains(load(graph := residual_blocks(activation, **parameters))._options.scales)
+    y, on_cpu = (load(graph, scales, device=where).run(X)["y"] for where in (kernel_device, "cpu"))
+    assert error(y, on_cpu) < error(on_cpu, exact(graph, X)) < 0.04
 
 
 @pytest.mark.parametrize("groups", [1, 2, 32])

@@ -61,10 +61,14 @@ class Choice:
 
     def _assembled(self, chosen: list[dict[str, Grid]], sensitive: Mapping[int, float]) -> Scales:
         scales = Scales({}, {}, dict(self._reasons))
+        in_floats = {layer.key for index in sensitive for layer in self._groups[index].readers}
         for index, (group, grids) in enumerate(zip(self._groups, chosen, strict=True)):
             if index in sensitive:
                 reason = f"rounding its input would move the results by {sensitive[index]:.0%}"
                 scales.reasons.update(_explained(group, reason))
+                continue
+            if all(layer.partner in in_floats for layer in group.readers):
+                scales.reasons.update(_explained(group, "it shares a launch with a layer that stays in fp16"))
                 continue
             scales.tensors.update(grids)
             for layer, x in group.readers.items():

@@ -12,6 +12,7 @@ from weldnn.graph.ops.fused import PRODUCTS
 from weldnn.graph.ops.quantize import Dequantize
 from weldnn.graph.types import FLOAT16, FLOAT32, Array
 from weldnn.passes.calibrated import keeps_channels, keys_of, moved
+from weldnn.passes.rewrite import function_of, operands, producer
 
 _FEWEST_CHANNELS = 5
 _FEWEST_FROM_INPUT = 16
@@ -31,6 +32,8 @@ class Layer:
     """Where the elements of its input were computed, and those tensors' keys."""
     sees_channels: bool
     """Whether it is a convolution whose channels are whole channels of the sources."""
+    partner: str = ""
+    """The key of a convolution that it is added to, as a block's last is to the projection. They share a launch."""
 
     @property
     def x(self) -> Value:
@@ -92,7 +95,17 @@ def survey(graph: Graph, keep_fp32: frozenset[str]) -> Survey:
                 found.layers.append(Layer(key, node, named, whole and isinstance(node.op, Conv)))
         if isinstance(node.op, PRODUCTS) or not deep.isdisjoint(node.inputs):
             deep.update(node.outputs)
+    sums = (map(_unbiased, node.inputs) for node in graph.nodes if function_of(node.op) == "add")
+    pairs = [(x, y) for x, y in sums if producer(x, Conv) and producer(y, Conv) and x.shape == y.shape]
+    partners = {found.keys[x]: found.keys[y] for pair in pairs for x, y in (pair, pair[::-1])}
+    for layer in found.layers:
+        layer.partner = partners.get(layer.key, "")
     return found
+
+
+def _unbiased(x: Value) -> Value:
+    terms = operands(x, "add")
+    return terms[0] if terms and terms[1].constant else x
 
 
 def _sources(x: Value) -> tuple[list[Value], bool]:

@@ -108,7 +108,10 @@ def _round_trip(b: Tracer, x: Value, grid: Grid, precision: str, has_gains: bool
 
 
 def _without_gains(b: Tracer, x: Value, grid: Grid) -> Value:
-    return x if grid.gains is None else x * _by_channel(b, 1 / grid.gains, x)
+    """What `_round_trip` gave, dequantised by channel, so that a reader takes the 8 bits as it does without gains."""
+    assert x.node
+    q, _, zero = x.node.inputs
+    return x if grid.gains is None else b.apply(Dequantize(), q, _by_channel(b, grid.scale / grid.gains, x), zero)
 
 
 def _by_channel(b: Tracer, numbers: Array, like: Value) -> Value:

@@ -97,11 +97,15 @@ def _affine(b: Rewriter, x: Value, factor: Value, shift: Value, depth: int = 8) 
             y, other = (y, other) if _follows_product(y) else (other, y)
             if found := coded(b, other):  # Its zero point joins the bias too.
                 other, shift = decoded(b, found.q, found.scale), shift - factor * (found.zero * found.scale)
+            elif (source := producer(other, Dequantize)) and all(term.constant for term in source[1][1:]):
+                q, scale, zero = source[1]
+                other, shift = decoded(b, q, scale), shift - factor * zero * scale
             return _affine(b, y, factor, shift, depth - 1) + _affine(b, other, factor, b.constant(0.0), depth - 1)
         if function == "mul" and other.constant:
             return _affine(b, y, factor * other, shift, depth - 1)
-        if function != "mul" and other.constant and (number(factor) or 0) > 0:
-            return b.map(function, _affine(b, y, factor, shift, depth - 1), other * factor + shift)
+        if function != "mul" and other.constant and factor.constant and (factor.constant.array > 0).all():
+            bound = shift if number(other) == 0 and not other.rank else other * factor + shift
+            return b.map(function, _affine(b, y, factor, shift, depth - 1), bound)
     x = x if number(factor) == 1 and factor.rank <= x.rank else x * factor
     return x if number(shift) == 0 and shift.rank <= x.rank else x + shift
 

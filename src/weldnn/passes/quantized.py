@@ -16,7 +16,7 @@ from weldnn.graph.ops.quantize import Dequantize, Quantize
 from weldnn.graph.ops.shape import Expand
 from weldnn.graph.types import FLOAT32, FP8, INT8, INT32, UINT8, Array, Shape
 from weldnn.passes.eight_bits import coded, decoded, factored, parameters
-from weldnn.passes.rewrite import Rewriter, operands
+from weldnn.passes.rewrite import Rewriter, operands, producer
 
 Product = Conv | ConvTranspose | MatMul
 
@@ -143,10 +143,14 @@ def product(b: Rewriter, op: Product, inputs: tuple[Value, ...]) -> Value | None
 
 def read_eight_bits(b: Rewriter, op: Map, inputs: tuple[Value, ...]) -> Value | None:
     """Each reader dequantises for itself, in its own launch, so that the floats are never stored."""
-    found = [coded(b, x) if x.dtype == FLOAT32 else None for x in inputs]
-    if not any(found):
-        return None
-    return b.apply(op, *[decoded(b, *one) if one else x for one, x in zip(found, inputs, strict=True)])
+
+    def again(x: Value) -> Value | None:
+        if x.dtype == FLOAT32 and (found := coded(b, x)):
+            return decoded(b, *found)
+        return (source := producer(x, Dequantize)) and b.apply(source[0], *source[1])
+
+    own = list(map(again, inputs))
+    return b.apply(op, *[one or x for one, x in zip(own, inputs, strict=True)]) if any(own) else None
 
 
 def quantize_again(b: Rewriter, op: Quantize, inputs: tuple[Value, ...]) -> Value | None:
