@@ -26,7 +26,7 @@ from onnxruntime import quantization
 
 import weldnn
 from examples import classify
-from weldnn.net.measuring import program_for
+from weldnn.net.measuring import planned_shapes, program_for
 
 OPSET = 19
 """The first with fp8."""
@@ -131,6 +131,13 @@ def cells(side):
 
 
 class yolox_nano(Coco):
+    def __init__(self, given):
+        """Its heads' reshapes get a free batch, as in a dynamic export."""
+        super().__init__(given)
+        for tensor in self.model.graph.initializer:
+            if tensor.dims == [3] and numpy_helper.to_array(tensor).tolist() == [1, 85, -1]:
+                tensor.CopyFrom(numpy_helper.from_array(np.int64([0, 85, -1]), tensor.name))
+
     def prepare(self, path):
         photo, square = cv2.imread(path), np.full((416, 416, 3), 114, np.float32)
         photo = cv2.resize(photo, [n * 416 // max(photo.shape[:2]) for n in photo.shape[1::-1]])
@@ -223,6 +230,8 @@ def print_times(model, net, inputs, exact, given):
     for batch, tune in itertools.product(given.time, (False,) if given.untuned else (False, True)):
         x, y = (np.concatenate([arrays[i % len(arrays)] for i in range(batch)]) for arrays in (inputs, exact))
         with weldnn.load(model, shapes=x.shape, tune=tune, **settings) as timed:
+            if planned_shapes(timed) != [{net.inputs[0].name: x.shape}]:
+                return print(f"    batch {batch}: not timed, since the model runs its pictures apart")
             error = np.linalg.norm(only(timed.run(feeds := {net.inputs[0].name: x})) - y) / np.linalg.norm(y)
             seconds = program_for(timed, feeds).gpu_seconds(feeds, 100)
         figures = f"{seconds * 1e3:.3f} ms, {batch / seconds:,.0f} a second; outputs off by {error:.2%}"
