@@ -25,7 +25,9 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import weldnn
+from benchmarks.ours import only
 from examples import classify
+from weldnn.graph.options import EIGHT_BITS
 from weldnn.net.measuring import planned_shapes, program_for
 
 OPSET = 19
@@ -211,17 +213,12 @@ def theirs(model, samples, kind, method):
 
 
 def ours(model, samples, precision, device):
-    calibration = samples if precision in ("int8", "fp8") else None
+    calibration = samples if precision in EIGHT_BITS else None
     net = weldnn.load(model, device=device, precision=precision, calibration=calibration)
     if scales := net._options.scales:
         sensitive = sum("rounding" in reason for reason in scales.reasons.values())
         print(f"  {precision}: {len(scales.layers)} products in 8 bits; {sensitive} read floats for accuracy's sake")
     return net
-
-
-def only(results):
-    (y,) = results.values()
-    return y
 
 
 def print_times(model, net, inputs, exact, given):

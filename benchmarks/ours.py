@@ -20,6 +20,7 @@ from benchmarks.services import compile_there, references_for, services_in
 from weldnn import formats
 from weldnn.compiler import planner
 from weldnn.devices.opening import start_opening
+from weldnn.graph.options import EIGHT_BITS
 from weldnn.net.measuring import program_for
 from weldnn.toolchain import loader
 
@@ -62,6 +63,11 @@ def feeds_of(recipe, channels_last=False, copy=True):
     return {f"x{i}": np.ascontiguousarray(x) if copy else x for i, x in enumerate(arrays)}
 
 
+def only(results):
+    (y,) = results.values()
+    return y
+
+
 def median_seconds(function, runs):
     times = []
     for _ in range(runs + 3):
@@ -101,7 +107,7 @@ class Loaded:
     def __init__(self, case, graph, feeds, tune, folder, channels_last=False):
         self.case, self.feeds, self.tune, self.channels_last = case, feeds, tune, channels_last
         options = {"precision": case.precision, "shapes": {name: x.shape for name, x in feeds.items()}}
-        if case.precision in ("int8", "fp8"):
+        if case.precision in EIGHT_BITS:
             options["calibration"] = [pictures_for(case.name, 3, seed) for seed in (2, 3)]
         start = time.perf_counter()
         with _tuning_alone(folder) if tune else contextlib.nullcontext():

@@ -20,7 +20,7 @@ from cuda.bindings import driver as cu
 
 import weldnn
 from benchmarks.networks import recipe_of
-from benchmarks.ours import graph_of
+from benchmarks.ours import graph_of, only
 from weldnn.runtime.gpu import Gpu, check
 
 THREADS, INPUTS_EACH = 4, 8
@@ -45,11 +45,6 @@ def memory():
     with Gpu.get(0):
         check(found := cu.cuMemGetInfo())
     return np.array([found[2] - found[1], int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE])
-
-
-def only(results):
-    (y,) = results.values()
-    return y
 
 
 def examples(graph, net):
